@@ -138,6 +138,8 @@ void bind_record(py::module_& module) {
   bind_series(record, "bad_steps", &GuardRecord::bad_steps);
   module.attr("NO_LIMIT") = kNoLimit;
   module.attr("AUTO_LIMIT") = kAutoLimit;
+  module.attr("SQUARE_OVERFLOWS") = kSquareOverflows;
+  module.attr("COLLAPSED_SCALE") = kCollapsedScale;
   module.attr("MAX_OVERFLOWS") = kMaxOverflows;
 }
 

@@ -19,6 +19,8 @@ constexpr double kAutoLimit = -1;
 
 constexpr double kSquareOverflows = 0x1p64;  // in float32, where optimizers keep their second moments
 constexpr double kExplosion = 1e4;           // times the highest norm accepted so far
+// A loss scale that overflows have halved to this cannot be taken out again, and so never recovers.
+constexpr double kCollapsedScale = 0x1p-127;
 constexpr i64 kMaxOverflows = 50;
 constexpr i64 kLongestBurst = 6;  // more spikes in a row than this are a new level
 constexpr i64 kNormWindow = 32;
@@ -185,8 +187,7 @@ GRADSAN_SHARED Verdict judge(GuardRecord& record, const Totals& totals) {
   ++record.counts.steps;
 
   Verdict verdict{};
-  // A scale that overflows have halved to nothing cannot be taken out again, and so never recovers.
-  const bool collapsed = !(totals.loss_scale > 0x1p-127);
+  const bool collapsed = !(totals.loss_scale > kCollapsedScale);
   verdict.factor = collapsed ? 1 : static_cast<float>(1 / totals.loss_scale);  // rounded as GradScaler does
   verdict.norm = totals.norm * verdict.factor;
 

@@ -94,6 +94,8 @@ def cuda_plan_scale(
 
 NO_LIMIT: float
 AUTO_LIMIT: float
+SQUARE_OVERFLOWS: float
+COLLAPSED_SCALE: float
 MAX_OVERFLOWS: int
 JOURNAL_STEPS: int
 JOURNAL_EVENTS: int

@@ -25,8 +25,6 @@ from gradsan.guarding.weights import Damage
 from gradsan.sharding import Shard
 from gradsan.team import Group, has_ranks
 
-_SQUARE_OVERFLOWS = 2.0**64  # as in csrc/core/verdict.h, like the next
-_COLLAPSED_SCALE = 2.0**-127
 _NEEDS_WAITING = "so the ranks must agree on each step, which they do on the host. Use wait=True."
 
 logger = logging.getLogger("gradsan")
@@ -87,7 +85,7 @@ class Ranks:
         if not self._agreed:
             return local
 
-        collapsed = not local.loss_scale > _COLLAPSED_SCALE
+        collapsed = not local.loss_scale > _native.COLLAPSED_SCALE
         unit = 1.0 if collapsed else local.loss_scale
         own = Votes(
             idle=self.is_idle,
@@ -95,7 +93,7 @@ class Ranks:
             bad_terms=local.bad_terms,
             bad_buffers=buffers.would_mend(findings.buffers),
             broken_weights=local.broken_weights,
-            huge_value=local.max_abs / unit >= _SQUARE_OVERFLOWS,
+            huge_value=local.max_abs / unit >= _native.SQUARE_OVERFLOWS,
         )
         summed, votes = _vote(topology, topology.sharding.tally(findings.gradients, unit), own)
         if votes.failed:
@@ -108,7 +106,7 @@ class Ranks:
         share = 1 - votes.idle / topology.team.size  # of the copies that took part
         norm, _, nonfinite = _native.ledger_totals(tally.stats_of([[n / share for n in summed]])._ledger())
         # A sum cannot tell the largest value, but the verdict asks only whether that is zero or huge.
-        max_abs = 2 * _SQUARE_OVERFLOWS if votes.huge_value else float(norm > 0)
+        max_abs = 2 * _native.SQUARE_OVERFLOWS if votes.huge_value else float(norm > 0)
         flags = (votes.overflow > 0, votes.bad_terms > 0, votes.broken_weights > 0)
         return Totals(norm * unit, max_abs * unit, nonfinite, local.loss_scale, *flags)
 
