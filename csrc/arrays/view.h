@@ -46,6 +46,7 @@ struct View {
   void describe(const Layout& layout);
 
   i64 value_bytes() const { return kFormats[format].bytes; }
+  i64 values_in(i64 bytes) const { return bytes >> __builtin_ctz(kFormats[format].bytes); }
   i64 bytes() const { return count * value_bytes(); }
   // Whether the bytes in memory are the values, one after another.
   bool is_plain() const { return axes.empty() && signs == 0; }

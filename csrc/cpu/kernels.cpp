@@ -2,173 +2,157 @@
 // depend on addresses.
 #include "cpu/kernels.h"
 
-#include "cpu/lanes.h"
+#include <iterator>
+
+#include "cpu/moments.h"
 
 namespace gradsan::cpu {
 namespace {
 
-// Counts the lanes in which a comparison held, over at most one block.
-template <class F>
-class Counter {
-  // A byte would overflow, so neighbouring bytes are counted in one wider lane.
-  using Counts = Vector<std::conditional_t<F::kWidth == 8, u16, typename F::Bits>>;
+// The loops take this many vectors at once. Each adds to a sum of its own, which hides the latency of that.
+constexpr int kChains = 4;
+constexpr i64 kStepBytes = kChains * kVectorBytes;
 
- public:
-  template <class Mask>
-  GRADSAN_SHARED void add(Mask mask) {
-    if constexpr (F::kWidth == 8) {
-      counts_ += (Counts(mask) & 1) + (Counts(mask) >> 15);
-    } else {
-      counts_ = mask ? counts_ + 1 : counts_;
-    }
+// Without their signs, the bits of a few vectors tell at one stroke whether any is bad, or all are NaN.
+template <class F, int kCount>
+struct Step {
+  using Bits = typename Lanes<F>::Bits;
+  Bits bits[kCount];
+
+  static GRADSAN_SHARED Step at(const u8* data) {
+    Step step;
+    for (int v = 0; v < kCount; ++v) step.bits[v] = load<Bits>(data + v * kVectorBytes);
+    return step;
   }
-  GRADSAN_SHARED double total() const { return double(sum_of(counts_)); }
+
+  GRADSAN_SHARED Bits top() const {
+    Bits top = bits[0] & F::kMagnitude;
+    for (int v = 1; v < kCount; ++v) top = larger(top, bits[v] & F::kMagnitude);
+    return top;
+  }
+
+  GRADSAN_SHARED bool has_bad() const { return any(top() >= F::kFirstBad); }
+
+  // The usual failure.
+  GRADSAN_SHARED bool is_all_nan() const {
+    Bits bottom = bits[0] & F::kMagnitude;
+    for (int v = 1; v < kCount; ++v) bottom = smaller(bottom, bits[v] & F::kMagnitude);
+    return !any(bottom < F::kFirstNan);
+  }
+};
+
+// Counts the bad values of a block, and notes where they lie.
+template <class F>
+class Triage {
+ public:
+  Groups groups = 0;
+
+  // Turns the bad values of the step at offset `at` to zeros. Returns whether anything is left.
+  template <int kCount>
+  GRADSAN_SHARED bool sift(Step<F, kCount>& step, i64 at) {
+    if (!step.has_bad()) return true;
+    groups |= Groups(1) << u64(at) / kGroupBytes;
+    if (step.is_all_nan()) return all_nan_ += sizeof step / sizeof(typename F::Bits), false;
+    for (auto& bits : step.bits) {
+      nan_.add(F::is_nan(bits)), posinf_.add(F::is_posinf(bits)), neginf_.add(F::is_neginf(bits));
+      bits = F::is_finite(bits) ? bits : 0;
+    }
+    return true;
+  }
+
+  GRADSAN_SHARED Sums counts() const {
+    if (groups == 0) return {};
+    return {nan_.total() + all_nan_, posinf_.total(), neginf_.total(), 0, 0, 0};
+  }
 
  private:
-  Counts counts_{};
+  Counter<F> nan_, posinf_, neginf_;
+  int all_nan_ = 0;
 };
 
-template <class F>
-struct Glance {
-  typename F::Bits top;  // the largest magnitude
-  double squares, nan, posinf, neginf;
+struct Findings {
+  Sums sums;
+  Groups bad_groups;
 };
 
-// The hot loop. Careful, it counts bad values, and takes the rest times `scale`. Else it assumes health, and
-// `top` tells afterwards whether that was right. Both give the same bits for a healthy block.
+// The hot loop. Careful, it leaves out bad values, and sums in the units of `tier`. Else it assumes health
+// and tier 0, and reports all groups if it met a bad value. Both give the same bits for a healthy block.
 template <class F, bool kCareful>
-GRADSAN_SHARED Glance<F> sum_squares(const u8* data, i64 bytes, typename F::Real scale = 1) {
+GRADSAN_SHARED Findings sum_squares(const u8* data, i64 bytes, int tier = 0) {
+  using Real = typename F::Real;
   using Bits = typename Lanes<F>::Bits;
-  using Reals = typename Lanes<F>::Reals;
-  constexpr int kChains = 4;  // independent sums, which hide the latency of an addition
-  constexpr i64 kStepBytes = kChains * kVectorBytes;
   // A lane adds 16 squares before they move to a double. Past 32, the norm could be off by over 1e-6.
   constexpr i64 kRoundBytes = 16 / F::kPerWord * kStepBytes;
-
-  Counter<F> nan, posinf, neginf;
-  Bits tops[kChains] = {};
-  Vector<double> total{};
-  for (i64 at = 0; at < bytes;) {
-    Reals sums[kChains] = {};
-    const auto add = [&](int chain, Bits bits) {
-      if constexpr (kCareful) {
-        nan.add(F::is_nan(bits)), posinf.add(F::is_posinf(bits)), neginf.add(F::is_neginf(bits));
-        bits = F::is_finite(bits) ? bits & F::kMagnitude : Bits{};
-      }
-      tops[chain] = larger(tops[chain], bits & F::kMagnitude);
-      Lanes<F>::decode(bits, [&](Reals values) {
-        if constexpr (kCareful) values *= scale;
-        sums[chain] += values * values;
-      });
-    };
-    const i64 end = smaller(at + kRoundBytes, bytes);
-    for (; at + kStepBytes <= end; at += kStepBytes) {
-#pragma GCC unroll 4
-      for (int chain = 0; chain < kChains; ++chain) {
-        prefetch(data + at + chain * kVectorBytes, kPageBytes);  // the hardware stops at the end of a page
-        add(chain, load<Bits>(data + at + chain * kVectorBytes));
-      }
-    }
-    Lanes<F>::for_each(data + at, end - at, 0, [&](Bits bits) { add(0, bits); });
-    at = end;
-    as_doubles((sums[0] + sums[1]) + (sums[2] + sums[3]), [&](Vector<double> sum) { total += sum; });
-  }
-  return {largest_of(larger(larger(tops[0], tops[1]), larger(tops[2], tops[3]))), sum_of(total), nan.total(),
-          posinf.total(), neginf.total()};
-}
-
-template <class F>
-__attribute__((noinline)) Glance<F> look_carefully(const u8* data, i64 bytes, typename F::Real scale) {
-  return sum_squares<F, true>(data, bytes, scale);
-}
-
-// `suspect` skips the hopeful first look: after a bad block, the next is seldom healthy.
-template <class F>
-GRADSAN_SHARED Sums measure(const u8* data, i64 bytes, bool suspect) {
-  using Real = typename F::Real;
-  Glance<F> glance{};
-  if (!suspect) glance = sum_squares<F, false>(data, bytes);
-  if (suspect || !F::is_finite(glance.top)) glance = look_carefully<F>(data, bytes, 1);
-
-  const Real max_abs = F::decode(typename F::Word(glance.top));
-  Sums sums{glance.nan, glance.posinf, glance.neginf, double(bytes / i64(sizeof glance.top)),
-            max_abs,    glance.squares};
-  if (const int tier = tier_of(max_abs); tier != 0 && glance.top != 0) {
-    sums.squares = look_carefully<F>(data, bytes, scale_of<Real>(tier)).squares;
-    sums.rescale(to_record_units<Real>(tier));
-  }
-  return sums;
-}
-
-// Moments are taken in double about the first finite value, so a large mean costs no accuracy. That value
-// also stands in for bad ones and for padding, where it moves neither the moments nor the range. A whole
-// block of plain, finite values needs no such care.
-template <class F, bool kCareful>
-Record with_detail(const u8* data, i64 bytes, const Sums& sums) {
-  using Real = typename F::Real;
-  using Bits = typename Lanes<F>::Bits;
-  using Reals = typename Lanes<F>::Reals;
-  Record record{sums, 0, 0, 0, 0, 0, 0};
-  if (record.finite() == 0) return record;
-
-  const u8* first = data;
-  while (!F::is_finite(load<typename F::Bits>(first))) first += sizeof(typename F::Bits);
-  const auto pivot = load<typename F::Bits>(first);
-  const Real pivot_value = F::decode(typename F::Word(pivot));
-  const int tier = kCareful ? tier_of(Real(sums.max_abs)) : 0;
   const Real scale = scale_of<Real>(tier);
-  const double centre = pivot_value * scale;
 
-  Counter<F> zeros;
-  Reals low = splat(pivot_value), high = low, l1{};
-  Vector<double> distances{}, spread{};
-  Lanes<F>::for_each(data, bytes, F::kOnes, [&](Bits bits) {
-    zeros.add((bits & F::kMagnitude) == 0);
-    // Summed by vector first, so that the long chains of additions have one link for each. The compiler
-    // drops an addition to -0.0, but not one to 0.0.
-    Reals size = -Reals{};
-    Vector<double> near = -Vector<double>{}, far = near;
-    Lanes<F>::decode(!kCareful            ? bits
-                     : F::is_finite(bits) ? bits
-                                          : Bits{},
-                     [&](Reals values) { size += Lanes<F>::magnitude(values) * scale; });
-    Lanes<F>::decode(!kCareful            ? bits
-                     : F::is_finite(bits) ? bits
-                                          : splat(pivot),
-                     [&](Reals values) {
-                       low = smaller(low, values), high = larger(high, values);
-                       as_doubles(values * scale, [&](Vector<double> wide) {
-                         near += wide - centre;
-                         far += (wide - centre) * (wide - centre);
-                       });
-                     });
-    l1 += size;
-    distances += near, spread += far;
-  });
+  Triage<F> triage;
+  Bits top{};
+  Vector<Real> sums[kChains] = {};
+  Vector<double> total{};
+  i64 at = 0;
+  const auto add = [&](auto step) __attribute__((always_inline)) {
+    if (!kCareful || triage.sift(step, at)) {
+      top = larger(top, step.top());
+      for (size_t v = 0; v < std::size(step.bits); ++v) {
+        Lanes<F>::decode(step.bits[v],
+                         [&](Vector<Real> values) { sums[v] += (values * scale) * (values * scale); });
+      }
+    }
+    at += sizeof step;
+  };
+  const auto end_round = [&]() __attribute__((always_inline)) {
+    as_doubles((sums[0] + sums[1]) + (sums[2] + sums[3]), [&](Vector<double> sum) { total += sum; });
+    for (auto& sum : sums) sum = Vector<Real>{};
+  };
 
-  const double unit = to_record_units<Real>(tier), shift = sum_of(distances) / record.finite();
-  record.min = -largest_of(-low), record.max = largest_of(high), record.zeros = zeros.total();
-  record.l1 = sum_of(l1) * unit;
-  record.mean = (centre + shift) * unit;
-  record.m2 = larger(sum_of(spread) - shift * sum_of(distances), 0.0) * unit * unit;
-  return record;
+  for (const i64 whole = bytes & -kStepBytes; at < whole; end_round()) {
+    for (const i64 end = smaller(at + kRoundBytes, whole); at < end;) {
+      prefetch<kStepBytes>(data + at, kPageBytes);  // the hardware stops at the end of a page
+      add(Step<F, kChains>::at(data + at));
+    }
+  }
+  if (at < bytes) {
+    Lanes<F>::for_each(data + at, bytes - at, 0, [&](Bits bits) { add(Step<F, 1>{bits}); });
+    end_round();
+  }
+
+  const auto largest = largest_of(top);
+  Findings found{triage.counts(), F::is_finite(largest) ? triage.groups : ~Groups{}};
+  found.sums.numel = double(bytes / i64(sizeof largest));
+  found.sums.max_abs = F::decode(typename F::Word(largest));
+  found.sums.squares = sum_of(total);
+  found.sums.rescale(to_record_units<Real>(tier));
+  return found;
 }
 
 template <class F>
-void scan(const u8* data, i64 bytes, bool detail, Record& record) {
-  bool suspect = false;
-  for (i64 at = 0; at < bytes; at += kBlockBytes) {
-    const i64 size = smaller(kBlockBytes, bytes - at);
-    const Sums sums = measure<F>(data + at, size, suspect);
-    suspect = sums.nonfinite() > 0;
-    if (!detail) {
-      merge<Sums>(record, sums);
-    } else if (size == kBlockBytes && !suspect && tier_of(typename F::Real(sums.max_abs)) == 0) {
-      merge(record, with_detail<F, false>(data + at, size, sums));
-    } else {
-      merge(record, with_detail<F, true>(data + at, size, sums));
-    }
+__attribute__((noinline)) Findings look_carefully(const u8* data, i64 bytes, int tier) {
+  return sum_squares<F, true>(data, bytes, tier);
+}
+
+template <class F>
+Groups scan(const u8* data, i64 bytes, bool detail, Record& record) {
+  // Zeros have the same sums in every tier.
+  const auto tier_of_values = [](const Sums& sums, int if_zero) {
+    return sums.max_abs == 0 ? if_zero : tier_of(typename F::Real(sums.max_abs));
+  };
+  // A block is most likely as those before it were: as healthy, and in their tier.
+  const int guess = tier_of_values(record, 0);
+  const bool hopeful = guess == 0 && record.nonfinite() == 0;
+  Findings found{};
+  if (hopeful) found = sum_squares<F, false>(data, bytes);
+  if (!hopeful || found.bad_groups != 0) found = look_carefully<F>(data, bytes, guess);
+  const int tier = tier_of_values(found.sums, guess);
+  if (tier != guess) found = look_carefully<F>(data, bytes, tier);
+
+  if (!detail) {
+    merge<Sums>(record, found.sums);
+  } else if (bytes == kBlockBytes && found.bad_groups == 0 && tier == 0) {
+    merge(record, with_detail<F, false>(data, bytes, found.sums));
+  } else {
+    merge(record, with_detail<F, true>(data, bytes, found.sums));
   }
+  return found.bad_groups;
 }
 
 template <class F>
@@ -190,22 +174,13 @@ void repair(u8* data, i64 bytes, const Fill& fill) {
     });
   };
 
-  // Most groups of vectors are all good or, in the usual failure, all NaN.
-  constexpr i64 kGroupBytes = 4 * kVectorBytes;
   i64 at = 0;
-  for (; at + kGroupBytes <= bytes; at += kGroupBytes) {
-    Bits top{}, bottom = keep;
-#pragma GCC unroll 4
-    for (i64 v = at; v < at + kGroupBytes; v += kVectorBytes) {
-      prefetch(data + v, bytes);
-      const Bits magnitude = load<Bits>(data + v) & F::kMagnitude;
-      top = larger(top, magnitude), bottom = smaller(bottom, magnitude);
-    }
-    if (!any(top >= F::kFirstBad)) continue;
-    if (fill.nan == Fill::kKeep || any(bottom < F::kFirstNan)) {
-      mend(data + at, kGroupBytes);
+  for (; at + kStepBytes <= bytes; at += kStepBytes) {
+    prefetch<kStepBytes>(data + at, kBlockBytes);  // for the next scan, or memory would stand idle
+    if (fill.nan != Fill::kKeep && Step<F, kChains>::at(data + at).is_all_nan()) {
+      for (int v = 0; v < kChains; ++v) memcpy(data + at + v * kVectorBytes, &nan, sizeof nan);
     } else {
-      for (i64 v = at; v < at + kGroupBytes; v += kVectorBytes) memcpy(data + v, &nan, sizeof nan);
+      mend(data + at, kStepBytes);
     }
   }
   mend(data + at, bytes - at);
@@ -218,7 +193,7 @@ void scale(u8* data, i64 bytes, double factor) {
   const Multiplier<F> multiplier(factor);
   i64 at = 0;
   for (; at + kVectorBytes <= bytes; at += kVectorBytes) {
-    prefetch(data + at, kPageBytes);
+    prefetch<kVectorBytes>(data + at, kPageBytes);
     const Bits product = Lanes<F>::times(load<Bits>(data + at), multiplier);
     memcpy(data + at, &product, sizeof product);
   }

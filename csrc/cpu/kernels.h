@@ -1,4 +1,4 @@
-// The CPU kernels, which work on adjacent values on one thread, and the choice among their builds.
+// The CPU kernels, which work on adjacent values on one thread.
 #pragma once
 
 #include "core/edits.h"
@@ -6,12 +6,16 @@
 
 namespace gradsan::cpu {
 
-// A block stays in the first-level cache while the careful loop reads it again.
+// A block stays in the first-level cache for whatever follows its scan.
 constexpr i64 kBlockBytes = 8192;
 
+// Some of a block's groups of bytes, a bit for each.
+using Groups = u32;
+constexpr i64 kGroupBytes = kBlockBytes / (8 * sizeof(Groups));
+
 struct Kernels {
-  // Merges into `record`, block by block.
-  void (*scan)(const u8* data, i64 bytes, bool detail, Record& record);
+  // Merges at most one block into `record`. Returns the groups that hold a bad value.
+  Groups (*scan)(const u8* data, i64 bytes, bool detail, Record& record);
   void (*repair)(u8* data, i64 bytes, const Fill& fill);
   // For finite values, except that a factor of 0 clears any.
   void (*scale)(u8* data, i64 bytes, double factor);

@@ -1,4 +1,4 @@
-// A vector of one format's bits: how it is read from memory, and turned into values.
+// A vector of one format's bits: how it is read from memory, turned into values, and counted.
 #pragma once
 
 #include "core/edits.h"
@@ -19,7 +19,7 @@ struct Lanes {
   static GRADSAN_SHARED void for_each(const u8* data, i64 bytes, typename F::Bits padding, Visit visit) {
     i64 at = 0;
     for (; at + kVectorBytes <= bytes; at += kVectorBytes) {
-      prefetch(data + at, bytes);
+      prefetch<kVectorBytes>(data + at, bytes);
       visit(load<Bits>(data + at));
     }
     if (at < bytes) visit(load_first(data + at, bytes - at, splat(padding)));
@@ -66,6 +66,27 @@ struct Lanes {
       visit(values * power_of_two<float>(Float16::kBias - F::kBias));
     });
   }
+};
+
+// Counts the lanes in which a comparison held, over at most one block.
+template <class F>
+class Counter {
+  // A byte would overflow, so neighbouring bytes are counted in one wider lane.
+  using Counts = Vector<std::conditional_t<F::kWidth == 8, u16, typename F::Bits>>;
+
+ public:
+  template <class Mask>
+  GRADSAN_SHARED void add(Mask mask) {
+    if constexpr (F::kWidth == 8) {
+      counts_ += (Counts(mask) & 1) + (Counts(mask) >> 15);
+    } else {
+      counts_ = mask ? counts_ + 1 : counts_;
+    }
+  }
+  GRADSAN_SHARED double total() const { return double(sum_of(counts_)); }
+
+ private:
+  Counts counts_{};
 };
 
 }  // namespace

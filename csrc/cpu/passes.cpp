@@ -12,7 +12,7 @@
 namespace gradsan::cpu {
 namespace {
 
-// A chunk stays in the second-level cache between its scan and its repair.
+// Small enough to share out evenly, and large enough that the records of chunks take little memory.
 constexpr i64 kChunkBytes = 128 << 10;
 // Beginning a chunk takes about as long as reading this many bytes.
 constexpr i64 kChunkOverhead = 1 << 10;
@@ -32,7 +32,7 @@ class Pass {
     chunks.reserve(entries.size());
     for (Entry& entry : entries) {
       if (!wanted(entry)) continue;
-      const i64 size = entry.view.value_bytes(), most = kChunkBytes >> __builtin_ctzll(size);
+      const i64 size = entry.view.value_bytes(), most = entry.view.values_in(kChunkBytes);
       for (i64 first = 0; first < entry.view.count; first += most) {
         const i64 count = std::min(most, entry.view.count - first), cost = count * size + kChunkOverhead;
         chunks.emplace_back() = {&entry, first, count, work_ + cost / 2};  // push_back stalls on its own copy
@@ -66,6 +66,18 @@ class Pass {
 bool needs_repair(const Sums& sums, const Fill& fill) {
   return (sums.nan > 0 && fill.nan != Fill::kKeep) || (sums.posinf > 0 && fill.posinf != Fill::kKeep) ||
          (sums.neginf > 0 && fill.neginf != Fill::kKeep);
+}
+
+// Repairs the bad groups of the block that starts at index `first`, neighbours together.
+void repair(const View& view, i64 first, i64 bytes, u64 groups, const Kernels& kernel, const Fill& fill) {
+  while (groups != 0) {
+    const u64 carried = groups + (groups & -groups);  // the carry clears the lowest run, and stops after it
+    const i64 begin = __builtin_ctzll(groups) * kGroupBytes;
+    const i64 end = std::min(__builtin_ctzll(carried) * kGroupBytes, bytes);
+    edit(view, first + view.values_in(begin), view.values_in(end - begin),
+         [&](u8* data, i64 size) { kernel.repair(data, size, fill); });
+    groups &= carried;
+  }
 }
 
 template <class Result>
@@ -102,13 +114,13 @@ void scan(Entries& entries, int place, bool detail, const Fills* fills, Record* 
     Record& record =
         is_all ? ledger[1 + (chunk.entry - entries.data())] : partials[&chunk - pass.chunks.data()];
     record = {};
-    with_adjacent<false>(view, chunk.first, chunk.count,
-                         [&](const u8* data, i64 bytes) { kernel.scan(data, bytes, detail, record); });
-    if (fills == nullptr || !needs_repair(record, (*fills)[view.format])) return;
-    entries.find_sharing();
-    if (!chunk.entry->is_repaired_in_scan()) return;
-    with_adjacent<true>(view, chunk.first, chunk.count,
-                        [&](u8* data, i64 bytes) { kernel.repair(data, bytes, (*fills)[view.format]); });
+    // Each block is repaired at once, so that memory takes its writes while it serves the next one's reads.
+    read_blocks(view, chunk.first, chunk.count, [&](const u8* data, i64 bytes, i64 first) {
+      const Groups bad = kernel.scan(data, bytes, detail, record);
+      if (bad == 0 || fills == nullptr) return;
+      entries.find_sharing();
+      if (chunk.entry->is_repaired_in_scan()) repair(view, first, bytes, bad, kernel, (*fills)[view.format]);
+    });
   });
 
   Record* row = ledger + 1;
@@ -132,8 +144,8 @@ void scale(Entries& entries, int place, double factor, ParallelFor parallel_for)
                   [&](const Entry& entry) { return entry.place == place && entry.is_scaled_in_place(); });
   pass.run(parallel_for, [&](const Chunk& chunk) {
     const View& view = chunk.entry->view;
-    with_adjacent<true>(view, chunk.first, chunk.count,
-                        [&](u8* data, i64 bytes) { kernels[view.format].scale(data, bytes, factor); });
+    edit(view, chunk.first, chunk.count,
+         [&](u8* data, i64 bytes) { kernels[view.format].scale(data, bytes, factor); });
   });
 }
 

@@ -31,7 +31,7 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 
-constexpr i64 kPageBytes = 4096;  // or a multiple
+constexpr i64 kLineBytes = 64, kPageBytes = 4096;  // or multiples
 
 template <class T, int kBytes>
 struct VectorOf {
@@ -48,6 +48,12 @@ GRADSAN_SHARED Vector<T> splat(T value) {
   return value - Vector<T>{};
 }
 
+// The compiler drops an addition to -0.0, but not one to 0.0.
+template <class T>
+GRADSAN_SHARED Vector<T> empty_sum() {
+  return -Vector<T>{};
+}
+
 template <class V>
 GRADSAN_SHARED V load(const u8* data) {
   V vector;
@@ -55,9 +61,11 @@ GRADSAN_SHARED V load(const u8* data) {
   return vector;
 }
 
-// Into the second-level cache. The address need not exist.
+// Fetches the kBytes that lie `ahead` into the second-level cache. They need not exist.
+template <i64 kBytes>
 GRADSAN_SHARED void prefetch(const u8* data, i64 ahead) {
-  __builtin_prefetch(reinterpret_cast<const void*>(u64(data) + ahead), 0, 2);
+  for (i64 line = 0; line < kBytes; line += kLineBytes)
+    __builtin_prefetch(reinterpret_cast<const void*>(u64(data) + ahead + line), 0, 2);
 }
 
 // Reads no byte past the first `bytes`; the rest come from `padding`.

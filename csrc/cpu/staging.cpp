@@ -3,32 +3,6 @@
 namespace gradsan::cpu {
 namespace {
 
-// Calls visit(address, step, done, length) for each stretch of the range along the innermost axis.
-template <class Visit>
-void for_each_run(const View& view, i64 first, i64 count, Visit visit) {
-  if (view.axes.empty()) return visit(view.data + first * view.value_bytes(), view.value_bytes(), 0, count);
-  const Axis* const axes = view.axes.data();
-  const size_t rank = view.axes.size();
-  i64 index[64] = {};  // every axis has at least two values, and a view at most 2^53
-  i64 row = 0;
-  for (size_t a = 0; a < rank; ++a) {
-    index[a] = first % axes[a].size;
-    first /= axes[a].size;
-    if (a > 0) row += index[a] * axes[a].stride;
-  }
-  for (i64 done = 0; done < count; index[0] = 0) {
-    const i64 length = smaller(axes[0].size - index[0], count - done);
-    visit(view.data + row + index[0] * axes[0].stride, axes[0].stride, done, length);
-    done += length;
-    for (size_t a = 1; a < rank; ++a) {
-      row += axes[a].stride;
-      if (++index[a] < axes[a].size) break;
-      row -= axes[a].size * axes[a].stride;
-      index[a] = 0;
-    }
-  }
-}
-
 template <class Work>
 void with_bits_of(const View& view, Work work) {
   switch (view.value_bytes()) {

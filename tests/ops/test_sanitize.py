@@ -64,6 +64,28 @@ def test_the_norm_is_of_the_values_found_and_not_of_their_replacements(backend):
     assert (stats.norm, stats.max_abs) == (5.0, 4.0)
 
 
+@each_format([torch.float64, torch.float32, torch.bfloat16])
+def test_replacements_stay_out_of_the_norm_of_tiny_and_huge_values(backend, dtype):
+    tiny, huge = 100 * torch.finfo(dtype).tiny, torch.finfo(dtype).max / 1e4
+    pieces = [values(5000, dtype, scale=scale, bad=0.01) for scale in (tiny, 1.0, huge, tiny)]
+    check(backend, [*pieces, torch.cat(pieces)], nan=7.0, posinf=1e30, neginf=-1.0)
+
+
+@each_format(REAL)
+@pytest.mark.parametrize("nan", [3.0, None])
+@pytest.mark.parametrize("columns", [slice(None), slice(1, -9), slice(0, None, 2)], ids=str)
+def test_stretches_of_nan_are_counted_and_repaired_to_their_ends(backend, dtype, nan, columns):
+    before = values((90, 1111), dtype, bad=0.0002)
+    for start, length in zip(
+        range(0, 90_000, 9001), [1, 15, 64, 65, 255, 256, 600, 2048, 4100, 8999], strict=True
+    ):
+        before.view(-1)[start : start + length] = NAN
+    x = backend.put(before)
+    assert_matches(gradsan.sanitize(x[:, columns], nan=nan), figures(before[:, columns]))
+    before[:, columns] = repaired(before[:, columns], nan=nan)
+    assert_same_bits(x, before)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="relies on how Linux shares a private mapping's pages")
 @each_format([torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("step", [1, 3])

@@ -153,6 +153,12 @@ def test_std_holds_under_a_large_mean(backend, dtype, shift, scale, bad):
     check(backend, *(values(size, dtype, shift=shift, scale=scale, bad=bad) for size in (70_001, 100)))
 
 
+@each_format([torch.float64, torch.float32, torch.bfloat16])
+def test_std_and_range_hold_as_the_mean_outgrows_the_spread(backend, dtype):
+    shifts = [sign * 1.7**power for sign in (1, -1) for power in range(10)]
+    check(backend, *(values(9001, dtype, shift=shift, seed=seed) for seed, shift in enumerate(shifts)))
+
+
 @pytest.mark.parametrize("first", [0.0, 1e4, -1e8, NAN])
 def test_std_and_mean_hold_when_the_first_value_is_unlike_the_rest(backend, first):
     tensors = [values(100_000, shift=shift) for shift in (0.5, 1e4)]
