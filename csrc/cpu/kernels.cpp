@@ -112,7 +112,7 @@ GRADSAN_SHARED Findings sum_squares(const u8* data, i64 bytes, int tier = 0) {
     }
   }
   if (at < bytes) {
-    Lanes<F>::for_each(data + at, bytes - at, 0, [&](Bits bits) { add(Step<F, 1>{bits}); });
+    Lanes<F>::for_each(data + at, bytes - at, 0, [&](Bits bits, i64) { add(Step<F, 1>{bits}); });
     end_round();
   }
 
@@ -155,35 +155,43 @@ Groups scan(const u8* data, i64 bytes, bool detail, Record& record) {
   return found.bad_groups;
 }
 
+// Calls mend(bits, address) for each vector, except that steps of nothing but NaN are filled at once.
+template <class F, class Mend>
+GRADSAN_SHARED void repair_with(u8* data, i64 bytes, u64 nan_fill, Mend mend) {
+  using Bits = typename Lanes<F>::Bits;
+  const Bits nan = splat(typename F::Bits(nan_fill));
+  i64 at = 0;
+  for (; at + kStepBytes <= bytes; at += kStepBytes) {
+    prefetch<kStepBytes>(data + at, kBlockBytes);  // for the next scan, or memory would stand idle
+    const auto step = Step<F, kChains>::at(data + at);
+    if (nan_fill != Fill::kKeep && step.is_all_nan()) {
+      for (int v = 0; v < kChains; ++v) memcpy(data + at + v * kVectorBytes, &nan, sizeof nan);
+    } else {
+      for (int v = 0; v < kChains; ++v) mend(step.bits[v], data + at + v * kVectorBytes);
+    }
+  }
+  Lanes<F>::for_each(data + at, bytes - at, 0,
+                     [&](Bits bits, i64 offset) { mend(bits, data + at + offset); });
+}
+
 template <class F>
 void repair(u8* data, i64 bytes, const Fill& fill) {
   using One = typename F::Bits;
   using Bits = typename Lanes<F>::Bits;
   const Bits nan = splat(One(fill.nan)), posinf = splat(One(fill.posinf)), neginf = splat(One(fill.neginf));
   const Bits keep = splat(One(Fill::kKeep));
-
-  const auto mend = [&](u8* first, i64 size) {
-    u8* at = first;
-    Lanes<F>::for_each(first, size, 0, [&](Bits bits) {
-      const Bits patch = F::is_nan(bits)      ? nan
-                         : F::is_posinf(bits) ? posinf
-                         : F::is_neginf(bits) ? neginf
-                                              : keep;
-      store_where(patch != keep, patch, at, first + size);
-      at += kVectorBytes;
-    });
-  };
-
-  i64 at = 0;
-  for (; at + kStepBytes <= bytes; at += kStepBytes) {
-    prefetch<kStepBytes>(data + at, kBlockBytes);  // for the next scan, or memory would stand idle
-    if (fill.nan != Fill::kKeep && Step<F, kChains>::at(data + at).is_all_nan()) {
-      for (int v = 0; v < kChains; ++v) memcpy(data + at + v * kVectorBytes, &nan, sizeof nan);
-    } else {
-      mend(data + at, kStepBytes);
-    }
+  const u8* const end = data + bytes;
+  if (fill.nan == fill.posinf && fill.nan == fill.neginf && fill.nan != Fill::kKeep) {  // as by default
+    return repair_with<F>(data, bytes, fill.nan,
+                          [&](Bits bits, u8* to) { store_where(!F::is_finite(bits), nan, to, end); });
   }
-  mend(data + at, bytes - at);
+  repair_with<F>(data, bytes, fill.nan, [&](Bits bits, u8* to) {
+    const Bits patch = F::is_nan(bits)      ? nan
+                       : F::is_posinf(bits) ? posinf
+                       : F::is_neginf(bits) ? neginf
+                                            : keep;
+    store_where(patch != keep, patch, to, end);
+  });
 }
 
 template <class F>

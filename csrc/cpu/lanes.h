@@ -13,16 +13,12 @@ struct Lanes {
   using Words = Vector<typename F::Word>;
   using Reals = Vector<typename F::Real>;
 
-  // Calls visit(bits) for each vector of a range; the last is filled up with `padding`.
-  // It serves second passes, which find the range in the cache, so memory meanwhile fetches the next one.
+  // Calls visit(bits, offset) for each vector of a range; the last is filled up with `padding`.
   template <class Visit>
   static GRADSAN_SHARED void for_each(const u8* data, i64 bytes, typename F::Bits padding, Visit visit) {
     i64 at = 0;
-    for (; at + kVectorBytes <= bytes; at += kVectorBytes) {
-      prefetch<kVectorBytes>(data + at, bytes);
-      visit(load<Bits>(data + at));
-    }
-    if (at < bytes) visit(load_first(data + at, bytes - at, splat(padding)));
+    for (; at + kVectorBytes <= bytes; at += kVectorBytes) visit(load<Bits>(data + at), at);
+    if (at < bytes) visit(load_first(data + at, bytes - at, splat(padding)), at);
   }
 
   // Calls visit(values) for F::kPerWord vectors that hold the values in some order.

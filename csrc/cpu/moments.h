@@ -43,7 +43,7 @@ void take_moments_about(typename F::Bits pivot, const u8* data, i64 bytes, int t
   const Real scale = scale_of<Real>(tier);
   const double centre = F::decode(typename F::Word(pivot)) * scale;
   Vector<double> distances{}, spread{};
-  Lanes<F>::for_each(data, bytes, pivot, [&](typename Lanes<F>::Bits bits) {
+  Lanes<F>::for_each(data, bytes, pivot, [&](typename Lanes<F>::Bits bits, i64) {
     Vector<double> near = empty_sum<double>(), far = near;
     Lanes<F>::decode(F::is_finite(bits) ? bits : splat(pivot), [&](Vector<Real> values) {
       as_doubles(values * scale, [&](Vector<double> wide) {
@@ -81,7 +81,8 @@ Record with_detail(const u8* data, i64 bytes, const Sums& sums) {
   Range<F> range(pivot);
   Vector<Real> l1{};
   Vector<double> total{};  // wide, so that the mean survives cancellation
-  Lanes<F>::for_each(data, bytes, F::kOnes, [&](Bits bits) {
+  Lanes<F>::for_each(data, bytes, F::kOnes, [&](Bits bits, i64 at) {
+    prefetch<kVectorBytes>(data + at, bytes);  // for the next scan, or memory would stand idle
     zeros.add((bits & F::kMagnitude) == 0);
     range.add(finite_or(pivot, bits));
     // Summed by vector first, so that the long chains of additions have one link for each.

@@ -16,8 +16,10 @@ namespace {
 constexpr i64 kChunkBytes = 128 << 10;
 // Beginning a chunk takes about as long as reading this many bytes.
 constexpr i64 kChunkOverhead = 1 << 10;
+// A value that is gathered by itself takes about as long as this many.
+constexpr i64 kGatheredValueBytes = 24;
 // Less is not worth waking a thread for.
-constexpr i64 kLeastThreadBytes = 1 << 20;
+constexpr i64 kLeastThreadBytes = 128 << 10;
 
 struct Chunk {
   Entry* entry;
@@ -32,9 +34,11 @@ class Pass {
     chunks.reserve(entries.size());
     for (Entry& entry : entries) {
       if (!wanted(entry)) continue;
-      const i64 size = entry.view.value_bytes(), most = entry.view.values_in(kChunkBytes);
-      for (i64 first = 0; first < entry.view.count; first += most) {
-        const i64 count = std::min(most, entry.view.count - first), cost = count * size + kChunkOverhead;
+      const View& view = entry.view;
+      const i64 most = view.values_in(kChunkBytes);
+      const i64 value_cost = has_long_rows(view) ? view.value_bytes() : kGatheredValueBytes;
+      for (i64 first = 0; first < view.count; first += most) {
+        const i64 count = std::min(most, view.count - first), cost = count * value_cost + kChunkOverhead;
         chunks.emplace_back() = {&entry, first, count, work_ + cost / 2};  // push_back stalls on its own copy
         work_ += cost;
       }
@@ -74,7 +78,7 @@ void repair(const View& view, i64 first, i64 bytes, u64 groups, const Kernels& k
     const u64 carried = groups + (groups & -groups);  // the carry clears the lowest run, and stops after it
     const i64 begin = __builtin_ctzll(groups) * kGroupBytes;
     const i64 end = std::min(__builtin_ctzll(carried) * kGroupBytes, bytes);
-    edit(view, first + view.values_in(begin), view.values_in(end - begin),
+    edit(view, first + view.values_in(begin), view.values_in(end - begin), Writes::kChanges,
          [&](u8* data, i64 size) { kernel.repair(data, size, fill); });
     groups &= carried;
   }
@@ -144,7 +148,7 @@ void scale(Entries& entries, int place, double factor, ParallelFor parallel_for)
                   [&](const Entry& entry) { return entry.place == place && entry.is_scaled_in_place(); });
   pass.run(parallel_for, [&](const Chunk& chunk) {
     const View& view = chunk.entry->view;
-    edit(view, chunk.first, chunk.count,
+    edit(view, chunk.first, chunk.count, Writes::kAll,
          [&](u8* data, i64 bytes) { kernels[view.format].scale(data, bytes, factor); });
   });
 }

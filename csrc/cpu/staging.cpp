@@ -19,37 +19,67 @@ void with_bits_of(const View& view, Work work) {
 
 // Blocks start at even indices, so an index in the block has the parity of that in the view.
 template <class Bits>
-void flip_signs(u8* block, i64 count, u8 signs) {
-  Bits* const values = reinterpret_cast<Bits*>(block);
+void flip_signs(Bits* values, i64 count, u8 signs) {
+  if (signs == 0) return;
   const Bits even = sign_flip<Bits>(signs, 0), odd = sign_flip<Bits>(signs, 1);
   for (i64 i = 0; i + 1 < count; i += 2) values[i] ^= even, values[i + 1] ^= odd;
   if (count % 2) values[count - 1] ^= even;
+}
+
+// Calls move(address in the view, value in the block) for each value, with the longer side of a sheet inside.
+template <class Bits, class Move>
+void pair_up(const View& view, i64 first, i64 count, Bits* block, Move move) {
+  for_each_sheet(view, first, count, [&](const Sheet sheet) {
+    const auto line = [&](u8* address, Axis axis, Bits* value, i64 step) {
+#pragma GCC unroll 8
+      for (i64 i = 0; i < axis.size; ++i) move(address + i * axis.stride, value[i * step]);
+    };
+    const auto [data, columns, rows, done] = sheet;
+    if (rows.size > columns.size) {
+      for (i64 c = 0; c < columns.size; ++c)
+        line(data + c * columns.stride, rows, block + done + c, columns.size);
+    } else {
+      for (i64 r = 0; r < rows.size; ++r)
+        line(data + r * rows.stride, columns, block + done + r * columns.size, 1);
+    }
+  });
 }
 
 }  // namespace
 
 void gather(const View& view, i64 first, i64 count, u8* block) {
   with_bits_of(view, [&](auto bits) {
-    constexpr i64 kSize = sizeof bits;
-    for_each_run(view, first, count, [&](const u8* from, i64 step, i64 done, i64 length) {
-      u8* const to = block + done * kSize;
-      if (step == kSize && length > 4) return void(memcpy(to, from, length * kSize));
-      for (i64 i = 0; i < length; ++i) memcpy(to + i * kSize, from + i * step, kSize);
-    });
-    if (view.signs != 0) flip_signs<decltype(bits)>(block, count, view.signs);
+    using Bits = decltype(bits);
+    Bits* const values = reinterpret_cast<Bits*>(block);
+    if (has_long_rows(view)) {
+      for_each_sheet(view, first, count, [&](const Sheet sheet) {
+        const auto [data, columns, rows, done] = sheet;
+        for (i64 r = 0; r < rows.size; ++r) {
+          memcpy(values + done + r * columns.size, data + r * rows.stride, columns.size * sizeof(Bits));
+        }
+      });
+    } else {
+      pair_up(view, first, count, values,
+              [](const u8* from, Bits& value) { memcpy(&value, from, sizeof value); });
+    }
+    flip_signs(values, count, view.signs);
   });
 }
 
-void scatter_changes(const View& view, i64 first, i64 count, const u8* block) {
+void scatter(const View& view, i64 first, i64 count, u8* block, Writes writes) {
   with_bits_of(view, [&](auto bits) {
     using Bits = decltype(bits);
-    for_each_run(view, first, count, [&](u8* to, i64 step, i64 done, i64 length) {
-      for (i64 i = done; i < done + length; ++i, to += step) {
-        memcpy(&bits, block + i * sizeof bits, sizeof bits);
-        bits ^= sign_flip<Bits>(view.signs, i);
-        if (memcmp(to, &bits, sizeof bits) != 0) memcpy(to, &bits, sizeof bits);
-      }
-    });
+    Bits* const values = reinterpret_cast<Bits*>(block);
+    flip_signs(values, count, view.signs);
+    if (writes == Writes::kAll) {
+      pair_up(view, first, count, values, [](u8* to, Bits value) { memcpy(to, &value, sizeof value); });
+    } else {
+      // An unchanged value is written onto itself in the block, since a branch here is hard to predict.
+      pair_up(view, first, count, values, [](u8* to, Bits& value) {
+        memmove(memcmp(to, &value, sizeof value) != 0 ? to : static_cast<void*>(&value), &value,
+                sizeof value);
+      });
+    }
   });
 }
 
