@@ -41,6 +41,10 @@ def _form(tensor: Tensor | None) -> object:
     return None if tensor is None else (tensor.shape, tensor.dtype, tensor.device, tensor.layout)
 
 
+def _is_expanded(tensor: Tensor) -> bool:
+    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 class Buffer:
     """One entry of a module's `_buffers`."""
 
@@ -128,17 +132,20 @@ class Buffer:
             self.module._buffers[self.key] = copy.to(live.device, live.dtype, copy=True)
         elif live.shape != copy.shape:
             live.data = copy.to(live.device, live.dtype, copy=True)
-        elif not is_expanded(live):
+        elif not _is_expanded(live):
             with torch.inference_mode(live.is_inference()):
                 live.data.copy_(copy)  # through `.data`, so that a graph that holds it stays usable
         self.save()
 
 
-def is_expanded(tensor: Tensor) -> bool:
-    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+def _standing(entry: Buffer) -> object:
+    """When this changes, the buffers must be sorted anew."""
+    return id(entry.tensor), id(entry.copy), entry.record.finite
 
 
 class Buffers:
+    """Those of a model. Each step has them scanned, and then settled by its verdict."""
+
     def __init__(self) -> None:
         self.entries: list[Buffer] = []
         self.follow({})
@@ -192,7 +199,7 @@ class Buffers:
         for entry in self.entries:
             if module in (None, entry.module):
                 entry.renew()
-        self._shapes = None
+        self._shapes = None  # so that `is_current` is false, and the next step sorts them anew
 
     def adopt(self, records: list[_native.BufferRecord]) -> None:
         """Take over from a device that has been keeping the copies."""
@@ -220,7 +227,8 @@ class Buffers:
         if audit:
             self._audit()
         unusual = self._unusual
-        if skipped or (not found.finite and found.nonfinite > sum(found[i].nonfinite for i in unusual)):
+        usual_went_bad = not found.finite and found.nonfinite > sum(found[i].nonfinite for i in unusual)
+        if skipped or usual_went_bad:
             unusual = list(range(len(self.entries)))
         else:
             with torch.no_grad():
@@ -230,12 +238,12 @@ class Buffers:
             return []
 
         entries = [self.entries[index] for index in unusual]
-        before = [(id(entry.tensor), id(entry.copy), entry.record.finite) for entry in entries]
+        before = list(map(_standing, entries))
         mended = [
             TensorFigures.of(entry.name, found[index])
             for index, entry in zip(unusual, entries, strict=True)
             if entry.settle(found[index], skipped)
         ]
-        if before != [(id(entry.tensor), id(entry.copy), entry.record.finite) for entry in entries]:
+        if before != list(map(_standing, entries)):
             self._note_tensors()
         return mended

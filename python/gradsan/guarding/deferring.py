@@ -61,7 +61,7 @@ class DeferringSupervisor(Supervisor):
         check_setup(self.roster, self.buffers)
         self._steady = Steady(self.roster, self.buffers)
         self._labels = Labels((), (), (), {})  # of the step in progress
-        self._waits = True  # likewise
+        self._waits = True  # whether that step does
         self._latest: Findings | None = None  # of the latest step that was queued, until all is heard
         self._captured: dict[int, Findings] = {}  # by ticket
         self._weights_scan = NOTHING  # for the next verdict

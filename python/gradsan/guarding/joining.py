@@ -1,15 +1,11 @@
-"""The guard under torch's Join, where a rank that has run out of data shadows the others' collectives."""
+"""Whether the ranks are under torch's Join, where some run out of data before the others."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch.distributed.algorithms.join import Join, JoinHook
+from torch.distributed.algorithms.join import Join
 
-from gradsan.guarding.scaling import UNSCALED
 from gradsan.wrappers import instances
-
-if TYPE_CHECKING:
-    from gradsan.guarding.supervisor import Supervisor
 
 HOW_TO_JOIN = "Join([model, optimizer]), with the guard after its DistributedDataParallel"
 
@@ -48,34 +44,3 @@ class Joining:
 
 def _is_among(item: object, items: Sequence[object]) -> bool:
     return any(item is other for other in items)
-
-
-class ShadowSteps(JoinHook):
-    """Takes each step without gradients, so that this rank counts, learns and stops as the others do."""
-
-    def __init__(self, supervisor: "Supervisor", **kwargs: Any) -> None:
-        self._supervisor = supervisor
-        self._ddp = supervisor.ranks.joining.ddp
-        joinable = (optimizer for optimizer in supervisor.optimizers if hasattr(optimizer, "join_hook"))
-        self._inner = [optimizer.join_hook(**kwargs) for optimizer in joinable]
-
-    def main_hook(self) -> None:
-        if not self._ddp.require_forward_param_sync:
-            return  # DDP's own hook has just learned that the others are under no_sync
-        supervisor = self._supervisor
-        supervisor.ranks.is_idle = True
-        try:
-            if supervisor.admit(UNSCALED):
-                for hook in self._inner:
-                    hook.main_hook()
-            supervisor.review()
-        except BaseException:
-            supervisor.abandon()
-            raise
-        finally:
-            supervisor.ranks.is_idle = False
-
-    def post_hook(self, is_last_joiner: bool) -> None:
-        for hook in self._inner:
-            hook.post_hook(is_last_joiner)
-        self._supervisor.buffers.renew()  # DDP has just overwritten them with the last rank's

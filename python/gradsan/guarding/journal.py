@@ -41,8 +41,8 @@ class Labels(NamedTuple):
 
 class Report(NamedTuple):
     verdict: _native.Verdict
-    ticket: int
-    event: int
+    ticket: int  # which `Labels` it goes with. A graph's replays share one.
+    event: int  # the number of its evidence in the ring of events, or 0 for none
 
 
 class Heard(NamedTuple):
@@ -103,8 +103,8 @@ class Journal:
         unheard = self._unheard
         while len(unheard) > 1:
             ticket, finished = unheard[0]
-            untimely = in_lockstep and finished is not None
-            if len(unheard) <= MOST_UNHEARD and (untimely or not self._has_finished(finished)):
+            held_back = in_lockstep and finished is not None
+            if len(unheard) <= MOST_UNHEARD and (held_back or not self._has_finished(finished)):
                 return
             unheard.popleft()
             if finished is not None:

@@ -13,10 +13,11 @@ from torch.utils.hooks import RemovableHandle
 from gradsan.diagnose.incident import Incident
 from gradsan.guarding import scaling
 from gradsan.guarding.deferring import DeferringSupervisor
-from gradsan.guarding.joining import ShadowSteps
-from gradsan.guarding.options import Limit, Options, Policy, check_optimizers
+from gradsan.guarding.options import Limit, Options, Policy
 from gradsan.guarding.outcome import Counts, StepReport
+from gradsan.guarding.shadowing import ShadowSteps
 from gradsan.guarding.supervisor import Supervisor
+from gradsan.guarding.vetting import check_optimizers
 
 
 def guard(
@@ -192,10 +193,8 @@ class Guard(Optimizer):
         return getattr(self.inner, name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            "inner": self.inner,
-            "_supervisor": self._supervisor,
-        }  # not the `step` that schedulers patch in
+        # Not the `step` that schedulers patch in.
+        return {"inner": self.inner, "_supervisor": self._supervisor}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

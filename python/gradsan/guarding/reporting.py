@@ -76,6 +76,8 @@ class Relapses:
 
 
 class Reporter:
+    """Keeps the latest incident, and the history of verdicts that goes into the next."""
+
     def __init__(self, options: Options, roster: Roster) -> None:
         self._options, self._roster = options, roster
         self._writer = None if options.incident_dir is None else IncidentWriter(options.incident_dir)

@@ -1,13 +1,10 @@
 """Which tensors and modules are guarded, and what they are called."""
 
-import contextlib
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from gradsan import _native
 from gradsan.names import join, module_names
@@ -85,39 +82,3 @@ def fill_in(tables: Tables) -> None:
     """A module that holds its guard is still empty when that is unpickled. It will get these same tables."""
     for module, name, table in tables:
         vars(module).setdefault(name, table)
-
-
-class LoadHooks:
-    """Calls a method after a module or optimizer has loaded a checkpoint, while the method's object lives."""
-
-    def __init__(self, method: Callable[[Any], None]) -> None:
-        self._hook = _LoadHook(method)
-        self._handles: list[RemovableHandle] = []
-        weakref.finalize(self, _remove, self._handles)
-
-    def follow(self, modules: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> None:
-        _remove(self._handles)
-        # Through the class, since scripted modules hide the method, though they run the hooks.
-        register: Any = nn.Module.register_load_state_dict_post_hook
-        self._handles += [register(module, self._hook) for module in modules]
-        for optimizer in optimizers:
-            with contextlib.suppress(AttributeError):  # a wrapper that never ran Optimizer.__init__
-                self._handles.append(optimizer.register_load_state_dict_post_hook(self._hook))
-
-
-def _remove(handles: list[RemovableHandle]) -> None:
-    while handles:
-        handles.pop().remove()
-
-
-class _LoadHook:
-    def __init__(self, method: Callable[[Any], None]) -> None:
-        self._method = weakref.WeakMethod(method)
-
-    def __call__(self, owner: object, *_: object) -> None:
-        if method := self._method():
-            method(owner)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A pickled or copied model must not need gradsan, so it gets a standard function that does nothing.
-        return getattr, (contextlib.nullcontext(), "__exit__")

@@ -15,11 +15,12 @@ from gradsan.diagnose.records import to_plain
 from gradsan.guarding import saving
 from gradsan.guarding.buffers import Buffers
 from gradsan.guarding.findings import NOTHING, Findings
+from gradsan.guarding.loading import LoadHooks, load_all_or_none
 from gradsan.guarding.options import Options
 from gradsan.guarding.outcome import StepReport
 from gradsan.guarding.ranks import Ranks
 from gradsan.guarding.reporting import Event, Reporter
-from gradsan.guarding.roster import LoadHooks, Roster, fill_in
+from gradsan.guarding.roster import Roster, fill_in
 from gradsan.guarding.scaling import Scaling, refuse_float16
 from gradsan.guarding.terms import Terms
 from gradsan.guarding.weights import Damage, Weights
@@ -28,8 +29,6 @@ from gradsan.team import Group
 
 # Unlike torch.compiler.disable, this does not import Dynamo until it is called.
 outside_dynamo = torch._compile._disable_dynamo
-
-_LOADED = {"state", "param_groups"}
 
 
 class Supervisor:
@@ -67,27 +66,28 @@ class Supervisor:
             raise
         findings = findings.fetched()
 
-        # All that the verdict depends on passes through here, and no fault has raised so far.
+        # Ranks agree: all that the verdict depends on passes through here, and no fault has raised so far.
         totals = self.ranks.agree(findings, scaling, self.buffers, damage)
-        verdict = self.record.judge(*totals)
+        verdict = self.record.judge(*totals)  # bad values, spikes, overflows and patience
+        skipped, check_due = verdict.skipped, self.weights.count(verdict)
 
-        skipped = verdict.skipped
+        # A healthy step is untouched, and a bad one leaves no trace.
         if verdict.factor != 1:
             scale(gradients, verdict.factor)  # unscales and clips, or clears
         if skipped:
             self._empty_sparse_gradients()
-        doubtful = self.weights.count(verdict)
-        mended = self.buffers.settle(findings.buffers, skipped, audit=doubtful)
+        mended = self.buffers.settle(findings.buffers, skipped, audit=check_due)
 
+        # Nothing is silent: `review` takes up any step that is not plainly clean.
         self.last = StepReport(verdict, findings.gradients, findings.terms)
         self.reporter.history.append(verdict)
-        if doubtful or mended or totals.nonfinite or self.ranks.saw_bad_buffers:
+        if check_due or mended or totals.nonfinite or self.ranks.saw_bad_buffers:
             self._judged = Event(verdict, findings.gradients, findings.terms, findings.notes, mended), damage
         return not skipped
 
     def review(self) -> None:
         """Check the weights if it is time, warn, and stop the run if it cannot go on."""
-        if self._judged is not None:
+        if self._judged is not None:  # a clean step is spared the cost of leaving Dynamo
             self._review_judged()
 
     @outside_dynamo
@@ -145,13 +145,7 @@ class Supervisor:
             self.buffers.renew()
 
     def load_optimizers(self, states: Sequence[Any]) -> None:
-        # A load replaces these objects. If one optimizer refuses, those before it get theirs back.
-        with contextlib.ExitStack() as undo:
-            for optimizer, state in zip(self.optimizers, states, strict=True):
-                earlier = {key: vars(optimizer)[key] for key in vars(optimizer).keys() & _LOADED}
-                optimizer.load_state_dict(state)
-                undo.callback(vars(optimizer).update, earlier)
-            undo.pop_all()
+        load_all_or_none(self.optimizers, states)
         self.loaded(self.optimizers[0])  # not every optimizer runs its hooks
 
     def run_closure(self, closure: Callable[[], Any]) -> Any:

@@ -31,6 +31,8 @@ class Damage:
 
 
 class Weights:
+    """`count` hears of every step, and `check` follows when that says it is due."""
+
     def __init__(self, roster: Roster, interval: int | None) -> None:
         self._roster, self._interval = roster, interval or 2**62
         self._excused: dict[Tensor, tuple[int, int]] = {}  # the +Inf and -Inf held when wrapped or loaded

@@ -1,0 +1,47 @@
+"""Setups that the guard cannot protect."""
+
+import inspect
+import os
+from collections.abc import Sequence
+
+from torch.optim import Optimizer
+
+_DEEPSPEED_MODULES = ("deepspeed.runtime", "accelerate.utils.deepspeed")
+_STEP_IN_BACKWARD = ("LayerWiseDummyOptimizer", "Lomo", "AdaLomo")
+
+
+def check_optimizers(optimizers: Sequence[object]) -> None:
+    """Refuse what the guard could not keep its promises for."""
+    if not optimizers:
+        raise ValueError("guard() needs at least one optimizer")
+    if len(set(map(id, optimizers))) < len(optimizers):
+        raise ValueError("the list holds the same optimizer twice")
+    for optimizer in optimizers:
+        if reason := _objection(optimizer):
+            raise ValueError(f"cannot guard {type(optimizer).__name__}: {reason}")
+
+
+def _objection(optimizer: object) -> str | None:
+    kinds = type(optimizer).__mro__
+    of_deepspeed = any(kind.__module__.startswith(_DEEPSPEED_MODULES) for kind in kinds)
+    if of_deepspeed or os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
+        return "DeepSpeed keeps the gradients in its own buffers and steps them itself"
+    if not isinstance(optimizer, Optimizer):
+        return "it is not a torch.optim.Optimizer"
+    if any(kind.__name__ == "AcceleratedOptimizer" for kind in kinds):
+        return "Accelerate has wrapped it and would hide steps; call guard() before accelerator.prepare()"
+    if hasattr(optimizer, "guard_state_dict"):
+        return "it is guarded already"
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    if (
+        any(kind.__name__ in _STEP_IN_BACKWARD for kind in kinds)
+        or getattr(optimizer, "_overlap_with_ddp", False)  # a ZeroRedundancyOptimizer
+        or any(hasattr(parameter, "_in_backward_optimizers") for parameter in parameters)
+    ):
+        return "it updates the weights during the backward pass, before the guard sees a gradient"
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        return "it moves the weights between calls of its closure, so a bad step could not be left out whole"
+    if any(group.get("differentiable") for group in optimizer.param_groups):
+        return "with differentiable=True, autograd would not see the guard's changes to the gradients"
+    return None
