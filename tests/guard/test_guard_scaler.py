@@ -96,3 +96,25 @@ def test_scale_that_collapses_between_good_steps_stops_the_run():
         for step in range(100):
             scaled_step(model, guard, scaler, poison=step % 2)
     assert all(weight.isfinite().all() for weight in model.parameters())
+
+
+def test_float16_weight_without_a_gradient_is_accepted_as_the_scaler_accepts_it():
+    model = network()
+    model.unused = torch.nn.Parameter(torch.ones(1).half())
+    guard = gradsan.guard(torch.optim.SGD(model.parameters(), 0.1), model)
+    scaled_step(model, guard, torch.amp.GradScaler("cpu"))
+    assert (guard.last.step, guard.last.skipped) == (1, False)
+
+
+@pytest.mark.parametrize("with_scaler", [True, False])
+def test_scale_that_the_user_sets_counts_as_with_a_fused_optimizer(with_scaler):
+    weight = torch.nn.Parameter(torch.zeros(1))
+    guard = gradsan.guard(torch.optim.SGD([weight], 1.0, fused=True))
+    scaler = torch.amp.GradScaler("cpu", enabled=with_scaler)
+    guard.grad_scale = torch.tensor(4.0)
+    if not with_scaler:
+        guard.found_inf = torch.tensor(0.0)
+    guard.zero_grad()
+    scaler.scale(12 * weight.sum()).backward()
+    scaler.step(guard)
+    assert weight.item() == -3

@@ -18,19 +18,17 @@ import torch
 from guard.training import NAN, assert_same_bits, backward, guarded, network, snapshot, train_step
 
 import gradsan
-from gradsan.guarding.optimizer import Guard
 
 PACKAGE = str(Path(gradsan.__file__).parent)
 
 
 @contextlib.contextmanager
-def interrupt_at(number):
-    """Raises KeyboardInterrupt as gradsan reaches a line that is the `number`th new one, from 0."""
+def interrupt_at(number, files):
+    """Raises KeyboardInterrupt at a line of these files that is the `number`th new one, from 0."""
     seen = set()
 
     def trace(frame, event, _):
-        # Only in what step() calls: before its `try` and after it, an interrupt is the caller's.
-        if not frame.f_code.co_filename.startswith(PACKAGE) or frame.f_code is Guard.step.__code__:
+        if not frame.f_code.co_filename.startswith(files):
             return None
         if event == "line":
             seen.add((frame.f_code, frame.f_lineno))
@@ -46,12 +44,12 @@ def interrupt_at(number):
         sys.settrace(earlier)
 
 
-def interrupted_runs(start):
+def interrupted_runs(start, files=PACKAGE):
     """Interrupts a step at each of its lines in turn. `start()` gives a model, its guard and the step."""
     for number in itertools.count():
         model, optimizer, step = start()
         try:
-            with interrupt_at(number):
+            with interrupt_at(number, files):
                 step()
         except KeyboardInterrupt:
             yield model, optimizer
@@ -104,7 +102,8 @@ def test_step_interrupted_at_any_line_is_taken_whole_or_not_at_all(earlier, faul
 
 
 @pytest.mark.parametrize("wait", [True, False])
-def test_interrupted_step_leaves_no_loss_scale_behind(wait):
+@pytest.mark.parametrize("then_scaled", [True, False])
+def test_interrupted_step_leaves_no_loss_scale_behind(wait, then_scaled):
     def start():
         (model, optimizer), scaler = guarded(wait=wait), torch.amp.GradScaler("cpu")
         for index in range(2):
@@ -112,10 +111,11 @@ def test_interrupted_step_leaves_no_loss_scale_behind(wait):
         scaler.scale(model.out.bias.sum()).backward()
         return model, optimizer, lambda: scaler.step(optimizer)
 
-    for model, optimizer in interrupted_runs(start):
-        optimizer.zero_grad()
-        model.out.bias.grad = torch.tensor([3.0, 4.0])
-        optimizer.step()
+    for model, optimizer in interrupted_runs(start, (PACKAGE, torch.amp.grad_scaler.__file__)):
+        (model if then_scaled else optimizer).zero_grad()
+        scaler = torch.amp.GradScaler("cpu", enabled=then_scaled)
+        scaler.scale(model.out.bias @ torch.tensor([3.0, 4.0])).backward()
+        scaler.step(optimizer)
         assert (optimizer.last.norm, optimizer.last.skipped) == (5, False)
 
 

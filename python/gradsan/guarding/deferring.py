@@ -147,6 +147,7 @@ class DeferringSupervisor(Supervisor):
                 "it before the capture, and again after loading a checkpoint or changing the model."
             )
         self._take_back()
+        self._release_optimizers()  # Ctrl-C may have cut `abandon` short
         if self._failure is not None:  # some stops are decided by the host, unknown to the record
             self.record.halt()
         check_setup(self.roster, self.buffers)

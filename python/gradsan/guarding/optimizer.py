@@ -1,6 +1,7 @@
 """The optimizer that `guard` returns."""
 
 import os
+import sys
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
@@ -98,12 +99,13 @@ class Guard(Optimizer):
         supervisor = self._supervisor
         loss = None
         try:
+            scaled = scaling.scaling_of(self)
             if closure is not None:
                 loss = supervisor.run_closure(closure)
-            taken = supervisor.admit(scaling.scaling_of(self))
+            taken = supervisor.admit(scaled)
             for inner in supervisor.optimizers:
                 if not taken:
-                    self._pass_over(inner)
+                    self._pass_over(inner, scaled)
                 elif closure is None:
                     loss = inner.step(**kwargs)
                 else:
@@ -113,11 +115,13 @@ class Guard(Optimizer):
             scaling.forget_scaling(self)
             supervisor.abandon()
             raise
+        finally:
+            scaling.drop_held(self)
         return loss
 
-    def _pass_over(self, inner: Optimizer) -> None:
+    def _pass_over(self, inner: Optimizer, scaled: scaling.Scaling) -> None:
         inner._opt_called = True  # type: ignore[attr-defined]  # or its scheduler would warn
-        if self._supervisor.last.reason == "overflow" or scaling.scaling_of(self).found_inf:
+        if self._supervisor.last.reason == "overflow" or scaled.found_inf:
             scaling.tell_accelerate(self, inner)
 
     def watch(self, /, **terms: Any) -> None:
@@ -156,6 +160,7 @@ class Guard(Optimizer):
         self._supervisor.load_optimizers([state_dict])
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        scaling.drop_held(self)  # the scale of these gradients, if Ctrl-C came just before their step
         for inner in self._supervisor.optimizers:
             inner.zero_grad(*args, **kwargs)
 
@@ -191,6 +196,18 @@ class Guard(Optimizer):
 
     def _lookup(self, name: str) -> Any:
         return getattr(self.inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in scaling.ATTRIBUTES and scaling.is_scalers(sys._getframe(1)):
+            scaling.hold(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in scaling.ATTRIBUTES:  # the scaler deletes both after a step, though they were never shown
+            vars(self).pop(name, None)
+        else:
+            super().__delattr__(name)
 
     def __getstate__(self) -> dict[str, Any]:
         # Not the `step` that schedulers patch in.

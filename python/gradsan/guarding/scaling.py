@@ -6,7 +6,8 @@ calls `step` even after an overflow. Fused optimizers take the same two.
 
 import inspect
 from collections.abc import Iterable
-from typing import NamedTuple
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 from gradsan.wrappers import instances
 
 ATTRIBUTES = ("grad_scale", "found_inf")
+_HELD = "_from_scaler"
 
 
 class Scaling(NamedTuple):
@@ -25,8 +27,24 @@ class Scaling(NamedTuple):
 UNSCALED = Scaling(None, None)
 
 
-def scaling_of(optimizer: Optimizer) -> Scaling:
-    attributes = vars(optimizer)
+def is_scalers(frame: FrameType) -> bool:
+    """A user may set the same attributes, and those are meant to stay."""
+    return frame.f_globals.get("__name__") == torch.amp.GradScaler.__module__
+
+
+def hold(guard: Optimizer, name: str, value: Any) -> None:
+    """Keep what the scaler sets out of its sight: it multiplies its scale by any that Ctrl-C left behind."""
+    vars(guard).setdefault(_HELD, {})[name] = value
+
+
+def drop_held(guard: Optimizer) -> None:
+    vars(guard).pop(_HELD, None)
+
+
+def scaling_of(guard: Optimizer) -> Scaling:
+    attributes = vars(guard)
+    if _HELD in attributes:
+        attributes = attributes | attributes[_HELD]
     if "found_inf" not in attributes:
         return UNSCALED
     return Scaling(attributes.get("grad_scale"), attributes["found_inf"])
@@ -46,7 +64,7 @@ def report_overflow(scaling: Scaling) -> None:
     """
     if not isinstance(scaling.found_inf, Tensor):
         return
-    stepping = [id(o) for o in instances(Optimizer) if vars(o).get("found_inf") is scaling.found_inf]
+    stepping = [id(o) for o in instances(Optimizer) if scaling_of(o).found_inf is scaling.found_inf]
     for scaler in instances(torch.amp.GradScaler):
         states = vars(scaler).get("_per_optimizer_states", {})
         for key in filter(states.__contains__, stepping):
@@ -64,7 +82,7 @@ def tell_accelerate(guard: Optimizer, inner: Optimizer) -> None:
 
 def refuse_float16(parameters: Iterable[Tensor]) -> None:
     """As GradScaler does: unscaled in float16, small gradients would vanish."""
-    if any(parameter.dtype is torch.float16 and parameter.requires_grad for parameter in parameters):
+    if any((grad := parameter.grad) is not None and grad.dtype is torch.float16 for parameter in parameters):
         raise ValueError(
             "Attempting to unscale FP16 gradients. Keep the weights in float32 and use torch.autocast."
         )
