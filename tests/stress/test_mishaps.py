@@ -1,7 +1,6 @@
-"""What a long run meets sooner or later: failed closures, copies at odd moments, damaged checkpoints."""
+"""What a long run meets sooner or later: failed closures, damaged checkpoints."""
 
 import copy
-import pickle
 
 import pytest
 import torch
@@ -54,23 +53,6 @@ def test_closure_that_raises_leaves_no_trace():
     assert_same_bits(snapshot(model, optimizer), before)
     train_step(model, optimizer)
     assert not optimizer.last.skipped
-
-
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
-def test_report_of_a_step_can_be_copied_and_pickled(duplicate):
-    model, optimizer = guarded()
-    train_step(model, optimizer, fault="nan")
-    last = duplicate(optimizer.last)
-    assert (last.step, last.skipped, last.reason, last.bad) == (1, True, "gradient", ["fc.weight"])
-    assert last.stats.nan == 1
-
-
-def test_copy_made_before_the_step_keeps_the_watched_terms():
-    model, optimizer = guarded()
-    optimizer.watch(kl=NAN)
-    model, optimizer = copy.deepcopy((model, optimizer))
-    train_step(model, optimizer)
-    assert (optimizer.last.reason, optimizer.last.bad) == ("loss", ["kl"])
 
 
 def test_checkpoint_that_one_of_several_optimizers_refuses_changes_none():

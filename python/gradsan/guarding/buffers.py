@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -78,6 +78,17 @@ class Buffer:
         self.record = _native.BufferRecord(*_figures(found), _is_small(live))
         self.save()
 
+    def __getstate__(self) -> tuple[Any, ...]:
+        # A tensor that was replaced may hold a graph, which cannot be copied. Any other object serves.
+        tensor = self.tensor if self.tensor is self.live else self.copy
+        return self.module, self.key, self.name, tensor, self.copy, bytes(self.record), self.has_moved()
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.module, self.key, self.name, self.tensor, self.copy, record, moved = state
+        self.record = _native.BufferRecord.from_bytes(record)
+        self.record.changes |= moved
+        self.version = _version(self.tensor)  # a copied tensor counts anew
+
     def has_moved(self) -> bool:
         return self.live is not self.tensor or _version(self.live) != self.version
 
@@ -146,9 +157,9 @@ def _standing(entry: Buffer) -> object:
 class Buffers:
     """Those of a model. Each step has them scanned, and then settled by its verdict."""
 
-    def __init__(self) -> None:
-        self.entries: list[Buffer] = []
-        self.follow({})
+    def __init__(self, entries: Iterable[Buffer] = ()) -> None:
+        """`follow` must come next."""
+        self.entries = list(entries)
 
     def follow(self, modules: Mapping[nn.Module, str]) -> None:
         """Keep the copies of the buffers that are still there, and make copies of new ones."""

@@ -11,7 +11,7 @@ import functools
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
@@ -21,7 +21,6 @@ from torch.optim import Optimizer
 from gradsan.guarding.device_judge import DeviceJudge, can_judge_on
 from gradsan.guarding.findings import NOTHING, Findings, with_ledger
 from gradsan.guarding.journal import Heard, Labels
-from gradsan.guarding.options import Options
 from gradsan.guarding.outcome import NonFiniteError, StepReport
 from gradsan.guarding.reporting import Event
 from gradsan.guarding.scaling import Scaling, forget_scaling
@@ -29,7 +28,6 @@ from gradsan.guarding.steady import Steady, check_setup
 from gradsan.guarding.supervisor import Supervisor, outside_dynamo
 from gradsan.guarding.weights import Damage
 from gradsan.ops import scale, scan
-from gradsan.team import Group
 
 logger = logging.getLogger("gradsan")
 
@@ -53,11 +51,9 @@ class DeferringSupervisor(Supervisor):
     _failure: NonFiniteError | None = None  # a stop is final until a load
     _untold = False  # whether the user has yet to hear of that
 
-    def __init__(
-        self, optimizers: Sequence[Optimizer], model: nn.Module | None, options: Options, group: Group | None
-    ) -> None:
+    def __init__(self, *args: Any) -> None:
         self._lock = threading.RLock()
-        super().__init__(optimizers, model, options, group)
+        super().__init__(*args)
         check_setup(self.roster, self.buffers)
         self._steady = Steady(self.roster, self.buffers)
         self._labels = Labels((), (), (), {})  # of the step in progress

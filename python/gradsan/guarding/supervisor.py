@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,7 +13,7 @@ from gradsan._native import Batch
 from gradsan.arrays import collect_grads
 from gradsan.diagnose.records import to_plain
 from gradsan.guarding import saving
-from gradsan.guarding.buffers import Buffers
+from gradsan.guarding.buffers import Buffer, Buffers
 from gradsan.guarding.findings import NOTHING, Findings
 from gradsan.guarding.loading import LoadHooks, load_all_or_none
 from gradsan.guarding.options import Options
@@ -23,7 +23,7 @@ from gradsan.guarding.reporting import Event, Reporter
 from gradsan.guarding.roster import Roster, fill_in
 from gradsan.guarding.scaling import Scaling, refuse_float16
 from gradsan.guarding.terms import Terms
-from gradsan.guarding.weights import Damage, Weights
+from gradsan.guarding.weights import Damage, Excused, Weights
 from gradsan.ops import measure, scale
 from gradsan.team import Group
 
@@ -31,20 +31,37 @@ from gradsan.team import Group
 outside_dynamo = torch._compile._disable_dynamo
 
 
+class Memory(NamedTuple):
+    """What a copy of a guard cannot learn from its model, which may be in the middle of a bad step."""
+
+    buffers: Sequence[Buffer]
+    excused: Excused
+    last: StepReport
+    history: Sequence[_native.Verdict]
+
+
+_NO_MEMORY = Memory((), {}, StepReport(_native.Verdict(), NOTHING, {}), ())
+
+
 class Supervisor:
     """`admit` comes before the optimizers' own step, and `review` after it."""
 
     def __init__(
-        self, optimizers: Sequence[Optimizer], model: nn.Module | None, options: Options, group: Group | None
+        self,
+        optimizers: Sequence[Optimizer],
+        model: nn.Module | None,
+        options: Options,
+        group: Group | None,
+        memory: Memory = _NO_MEMORY,
     ) -> None:
         self.optimizers, self.options = optimizers, options
         self.record = options.new_record()
         self.roster = Roster(optimizers, model)
-        self.weights = Weights(self.roster, options.check_weights_every)
-        self.buffers = Buffers()
+        self.weights = Weights(self.roster, options.check_weights_every, dict(memory.excused))
+        self.buffers = Buffers(memory.buffers)
         self.ranks = Ranks(self.roster, options, group)
         self.reporter = Reporter(options, self.roster)
-        self.last = StepReport(_native.Verdict(), NOTHING, {})
+        self.last = memory.last
         self._terms = Terms()
         self._notes: dict[str, Any] = {}
         self._repair = (0.0, 0.0, 0.0) if options.on_nonfinite == "zero" else None
@@ -182,22 +199,25 @@ class Supervisor:
         self.weights.start_over()
 
     def __getstate__(self) -> tuple[Any, ...]:
-        roster = self.roster
+        roster, saved = self.roster, self.save()  # first, since it brings the rest up to date
         return (
             self.optimizers,
             roster.model,
             roster.tables(),
             self.options,
             self.ranks.process_group,
-            self.save(),
+            saved,
             self.reporter.incident,
             self._terms,
             self._notes,
+            Memory(self.buffers.entries, self.weights.excused, self.last, list(self.reporter.history)),
         )
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        optimizers, model, tables, options, group, saved, incident, terms, notes = state
+        optimizers, model, tables, options, group, saved, incident, terms, notes, *rest = state
+        memory = rest[0] if rest else _NO_MEMORY  # an older pickle has none
         fill_in(tables)
-        type(self).__init__(self, optimizers, model, options, group)
+        type(self).__init__(self, optimizers, model, options, group, memory)
         self.load(saved)
+        self.reporter.history.extend(memory.history)
         self.reporter.incident, self._terms, self._notes = incident, terms, notes

@@ -13,6 +13,8 @@ from gradsan.diagnose.incident import TensorFigures
 from gradsan.guarding.roster import Roster
 from gradsan.ops import scan
 
+Excused = dict[Tensor, tuple[int, int]]  # the +Inf and -Inf that each weight held when wrapped or loaded
+
 
 def is_readable(tensor: Tensor | None) -> bool:
     """False for what `scan` refuses, such as a meta tensor or a packed quantized format."""
@@ -33,9 +35,9 @@ class Damage:
 class Weights:
     """`count` hears of every step, and `check` follows when that says it is due."""
 
-    def __init__(self, roster: Roster, interval: int | None) -> None:
+    def __init__(self, roster: Roster, interval: int | None, excused: Excused) -> None:
         self._roster, self._interval = roster, interval or 2**62
-        self._excused: dict[Tensor, tuple[int, int]] = {}  # the +Inf and -Inf held when wrapped or loaded
+        self.excused = excused
         self.excused_inf = 0  # their sum
         self.start_over()
 
@@ -58,19 +60,19 @@ class Weights:
 
     def excuse(self, weights: Iterable[Tensor]) -> None:
         """Take the Inf that these hold now to be meant, as in a mask."""
-        readable = [weight for weight in weights if weight in self._excused and is_readable(weight)]
+        readable = [weight for weight in weights if weight in self.excused and is_readable(weight)]
         stats = scan(readable)
         for index, weight in enumerate(readable):
             held = (0, 0) if stats.finite else (stats[index].posinf, stats[index].neginf)
-            self.excused_inf += sum(held) - sum(self._excused[weight])
-            self._excused[weight] = held
+            self.excused_inf += sum(held) - sum(self.excused[weight])
+            self.excused[weight] = held
         self.start_over()
 
     def follow_roster(self) -> None:
         weights = [*self._roster.parameters, *self._roster.others]
-        known = self._excused
-        self._excused = {weight: known.get(weight, (0, 0)) for weight in weights}
-        self.excused_inf = sum(map(sum, self._excused.values()))
+        known = self.excused
+        self.excused = {weight: known.get(weight, (0, 0)) for weight in weights}
+        self.excused_inf = sum(map(sum, self.excused.values()))
         if new := [weight for weight in weights if weight not in known]:
             self.excuse(new)
 
@@ -102,7 +104,7 @@ class Weights:
         stats = scan(tensors)
         broken = {}
         for index in map(int, stats.bad):
-            found, (posinf, neginf) = stats[index], self._excused.get(tensors[index], (0, 0))
+            found, (posinf, neginf) = stats[index], self.excused.get(tensors[index], (0, 0))
             if found.nan or found.posinf > posinf or found.neginf > neginf:
                 broken[tensors[index]] = TensorFigures.of(names[index], found)
         updates, self.updates, self.due = self.updates, 0, False
