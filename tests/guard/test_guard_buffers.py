@@ -272,3 +272,49 @@ def test_large_buffer_that_changes_past_its_version_and_norm_is_noticed_at_the_f
         model.extra.data.copy_(model.extra.float().roll(1))
         train_step(model, guard, fault=fault)
     assert model.extra.float().argmax() == 2
+
+
+@pytest.mark.parametrize("register", ["register_step_pre_hook", "register_step_post_hook"])
+def test_bad_step_keeps_what_the_hooks_of_the_last_good_step_wrote(register):
+    """As a mixture of experts moves its routing bias."""
+    model, guard = holding(torch.zeros(2))
+
+    def move(*_):
+        model.extra.data += 1
+
+    getattr(guard, register)(move)
+    for fault in (None, None, "input"):
+        train_step(model, guard, fault=fault)
+    assert model.extra.tolist() == [2, 2]
+
+
+def test_nan_that_a_hook_writes_into_a_buffer_is_not_kept(caplog):
+    model, guard = holding(torch.zeros(2))
+    with guard.register_step_post_hook(lambda *_: model.extra.fill_(NAN)):
+        train_step(model, guard)
+    train_step(model, guard)
+    assert model.extra.tolist() == [0, 0] and "2 NaN in extra" in warnings_in(caplog)[0]
+
+
+@both_ways
+@pytest.mark.parametrize("view", [lambda w: w, torch.Tensor.detach, lambda w: w.data[2:].t()])
+def test_bad_step_does_not_roll_a_weight_back_through_a_buffer_that_shares_its_memory(wait, view):
+    model = network()
+    model.register_buffer("extra", view(model.fc.weight))
+    model, guard = guarded(model, wait=wait)
+    for _ in range(3):
+        train_step(model, guard)
+    before = snapshot(model, guard)
+    train_step(model, guard, fault="input")
+    assert_same_bits(snapshot(model, guard), before)
+
+
+def test_buffer_that_lies_next_to_a_weight_in_one_storage_is_restored():
+    model, memory = network(), torch.zeros(6)
+    model.out.bias = nn.Parameter(memory[2:4])
+    model.register_buffer("below", memory[:2])
+    model.register_buffer("above", memory[4:])
+    model, guard = guarded(model)
+    memory[:2] = memory[4:] = 1
+    train_step(model, guard, fault="nan")
+    assert memory.tolist() == [0] * 6

@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from gradsan import _native
 from gradsan.diagnose.incident import TensorFigures
+from gradsan.guarding.aliases import WeightMemory
 from gradsan.guarding.findings import NOTHING
+from gradsan.guarding.roster import Roster
 from gradsan.guarding.weights import is_readable
 from gradsan.names import join
 from gradsan.ops import scan
@@ -161,13 +163,15 @@ class Buffers:
         """`follow` must come next."""
         self.entries = list(entries)
 
-    def follow(self, modules: Mapping[nn.Module, str]) -> None:
+    def follow(self, roster: Roster) -> None:
         """Keep the copies of the buffers that are still there, and make copies of new ones."""
-        known = {(entry.module, entry.key): entry for entry in self.entries}
+        modules, known = roster.modules, {(entry.module, entry.key): entry for entry in self.entries}
+        weights = WeightMemory([*roster.parameters, *roster.others])
         entries, large = [], set()
         for module, prefix in modules.items():
             for key, live in module._buffers.items():
-                if id(live) not in large:  # layers may share one large table
+                # Layers may share one large table. Restoring a view of a weight would undo its last update.
+                if id(live) not in large and not weights.holds(live):
                     entries.append(known.get((module, key)) or Buffer(module, key, join(prefix, key)))
                     if not entries[-1].record.changes:
                         large.add(id(live))

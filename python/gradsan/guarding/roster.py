@@ -32,6 +32,13 @@ class Roster:
     def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
+    def has_step_hooks(self) -> bool:
+        for optimizer in self.optimizers:
+            attributes = vars(optimizer)  # a wrapper that never ran Optimizer.__init__ lacks these
+            if attributes.get("_optimizer_step_pre_hooks") or attributes.get("_optimizer_step_post_hooks"):
+                return True
+        return False
+
     def is_current(self) -> bool:
         listed = [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups]
         held = _native.holds(listed, self._listed) and _native.holds(self._tables, self._children)

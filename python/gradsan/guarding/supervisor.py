@@ -104,8 +104,19 @@ class Supervisor:
 
     def review(self) -> None:
         """Check the weights if it is time, warn, and stop the run if it cannot go on."""
-        if self._judged is not None:  # a clean step is spared the cost of leaving Dynamo
+        # Each branch leaves Dynamo by itself, which spares a clean step that cost.
+        if self.buffers.entries and self.roster.has_step_hooks() and not self.last.skipped:
+            self._keep_what_hooks_wrote()
+        if self._judged is not None:
             self._review_judged()
+
+    @outside_dynamo
+    def _keep_what_hooks_wrote(self) -> None:
+        """They ran after the buffers were saved. A bad value is left for the next step to mend and name."""
+        if not self.buffers.is_current():
+            self.buffers.follow(self.roster)
+        if not self.buffers.would_mend(found := self.buffers.scan()):
+            self.buffers.settle(found, skipped=False, audit=False)
 
     @outside_dynamo
     def _review_judged(self) -> None:
@@ -143,13 +154,13 @@ class Supervisor:
         elif self.weights.unproven:  # the model may have been wrapped since, as trainers do
             self.ranks.survey()
         if not self.buffers.is_current():
-            self.buffers.follow(self.roster.modules)
+            self.buffers.follow(self.roster)
 
     def _survey(self) -> None:
         self.roster.update()
         self.ranks.survey()
         self.weights.follow_roster()
-        self.buffers.follow(self.roster.modules)
+        self.buffers.follow(self.roster)
         self._hooks.follow(self.roster.modules, self.optimizers)
 
     def loaded(self, owner: nn.Module | Optimizer) -> None:
