@@ -94,3 +94,15 @@ def test_inf_that_a_weight_held_when_wrapped_or_loaded_is_no_fault_but_more_is(w
     with pytest.raises(gradsan.NonFiniteError, match=r"2 Inf in out\.bias"):
         for _ in range(5):
             step_with_good_gradients(model, guard)
+
+
+def test_state_that_copies_a_mask_is_no_fault():
+    model = network()
+    model.out.bias.data[0] = -INF
+    guard = gradsan.guard(torch.optim.ASGD(model.parameters()), model)
+    step_with_good_gradients(model, guard)
+    average = guard.state[model.out.bias]["ax"]
+    assert average[0] == -INF
+    guard.state[model.fc.bias]["ax"][0] = -INF
+    with pytest.raises(gradsan.NonFiniteError, match=r"stopped: 1 Inf in fc\.bias\.ax\. "):
+        train_step(model, guard)

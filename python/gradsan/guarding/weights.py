@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -90,6 +91,11 @@ class Weights:
         roster = self._roster
         yield from zip(roster.names, roster.parameters, strict=True)
         yield from ((name, weight) for weight, name in roster.others.items())
+        for name, _, state in self._states():
+            yield from _tensors_in(state, name)
+
+    def _states(self) -> Iterator[tuple[str, Tensor, dict[Any, Any]]]:
+        roster = self._roster
         for optimizer in roster.optimizers:
             # ZeroRedundancyOptimizer keeps this rank's part of the state in an optimizer of its own.
             holder = vars(optimizer).get("optim")
@@ -97,14 +103,20 @@ class Weights:
             for name, parameter in zip(roster.names, roster.parameters, strict=True):
                 state = states.get(parameter)
                 if isinstance(state, dict):
-                    yield from _tensors_in(state, name)
+                    yield name, parameter, state
+
+    def _excused_in_state(self) -> Excused:
+        """State may hold a copy of its weight, mask and all, as ASGD's and schedule-free optimizers' does."""
+        masked = ((state, held) for _, weight, state in self._states() if any(held := self.excused[weight]))
+        return {tensor: held for state, held in masked for _, tensor in _tensors_in(state, "")}
 
     def check(self) -> Damage | None:
         names, tensors = self.tensors()
         stats = scan(tensors)
+        excused = self._excused_in_state() | self.excused if self.excused_inf else {}
         broken = {}
         for index in map(int, stats.bad):
-            found, (posinf, neginf) = stats[index], self.excused.get(tensors[index], (0, 0))
+            found, (posinf, neginf) = stats[index], excused.get(tensors[index], (0, 0))
             if found.nan or found.posinf > posinf or found.neginf > neginf:
                 broken[tensors[index]] = TensorFigures.of(names[index], found)
         updates, self.updates, self.due = self.updates, 0, False
