@@ -298,3 +298,51 @@ def test_gradients_that_carry_a_graph_are_clipped_and_cleared():
         (weight.square() * factor).sum().backward(create_graph=True)
         guard.step()
     assert (weight.item(), weight.grad.item()) == pytest.approx((2, 0), rel=1e-5)
+
+
+class Sharpness(optim.SGD):
+    """Wants a second gradient from its closure, as sharpness-aware minimisation does."""
+
+    def step(self, closure=None):
+        self.zero_grad()
+        closure()
+        super().step()
+
+
+def test_optimizer_that_wants_new_gradients_from_its_closure_is_refused():
+    model = network()
+    guard = gradsan.guard(Sharpness(model.parameters()), model)
+    with pytest.raises(ValueError, match="drops the gradients"):
+        guard.step(lambda: backward(model))
+
+
+def test_optimizer_that_updates_in_two_halves_past_step_is_refused():
+    class Halves(optim.SGD):
+        first_step = second_step = optim.SGD.step
+
+    with pytest.raises(ValueError, match=r"Halves.*first_step"):
+        gradsan.guard(Halves(network().parameters()))
+
+
+def test_setting_an_attribute_of_the_inner_optimizer_reaches_it():
+    inner = Custom(network().parameters())
+    guard = gradsan.guard(inner)
+    guard.calls, guard.label = 0, "ours"
+    guard.step(lambda: 2.5)
+    assert inner.seen == ([], {}) and guard.label == "ours" and not hasattr(inner, "label")
+    del guard.calls, guard.label
+    assert (guard.calls, inner.calls) == (1, 1) and not hasattr(guard, "label")
+
+
+def test_extra_arguments_of_a_checkpoint_reach_the_inner_optimizer():
+    class Labelled(optim.SGD):
+        def state_dict(self, label):
+            return {**super().state_dict(), "label": label}
+
+        def load_state_dict(self, state_dict, suffix):
+            self.label = state_dict["label"] + suffix
+
+    inners = [Labelled(network().parameters()) for _ in range(3)]
+    for guard in (gradsan.guard(inners[0]), gradsan.guard(inners[1:])):
+        guard.load_state_dict(guard.state_dict(label="a"), "b")
+    assert [inner.label for inner in inners] == ["ab"] * 3

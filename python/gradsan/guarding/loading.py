@@ -12,11 +12,13 @@ from torch.utils.hooks import RemovableHandle
 _REPLACED_BY_A_LOAD = {"state", "param_groups"}
 
 
-def load_all_or_none(optimizers: Sequence[Optimizer], states: Sequence[Any]) -> None:
+def load_all_or_none(
+    optimizers: Sequence[Optimizer], states: Sequence[Any], /, *args: Any, **kwargs: Any
+) -> None:
     with contextlib.ExitStack() as undo:
         for optimizer, state in zip(optimizers, states, strict=True):
             earlier = {key: vars(optimizer)[key] for key in vars(optimizer).keys() & _REPLACED_BY_A_LOAD}
-            optimizer.load_state_dict(state)
+            optimizer.load_state_dict(state, *args, **kwargs)
             undo.callback(vars(optimizer).update, earlier)
         undo.pop_all()
 

@@ -14,11 +14,12 @@ from torch.utils.hooks import RemovableHandle
 from gradsan.diagnose.incident import Incident
 from gradsan.guarding import scaling
 from gradsan.guarding.deferring import DeferringSupervisor
+from gradsan.guarding.loading import load_all_or_none
 from gradsan.guarding.options import Limit, Options, Policy
 from gradsan.guarding.outcome import Counts, StepReport
 from gradsan.guarding.shadowing import ShadowSteps
 from gradsan.guarding.supervisor import Supervisor
-from gradsan.guarding.vetting import check_optimizers
+from gradsan.guarding.vetting import answer_once, check_optimizers
 
 
 def guard(
@@ -109,7 +110,7 @@ class Guard(Optimizer):
                 elif closure is None:
                     loss = inner.step(**kwargs)
                 else:
-                    inner.step(closure=_answer_once(loss), **kwargs)
+                    inner.step(closure=answer_once(loss, inner), **kwargs)
             supervisor.review()
         except BaseException:
             scaling.forget_scaling(self)
@@ -153,11 +154,16 @@ class Guard(Optimizer):
     def load_guard_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._supervisor.load(state_dict)
 
-    def state_dict(self) -> Any:
-        return self.inner.state_dict()
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.inner.state_dict(*args, **kwargs)
 
-    def load_state_dict(self, state_dict: Any) -> None:
-        self._supervisor.load_optimizers([state_dict])
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> None:
+        self._load_each([state_dict], *args, **kwargs)
+
+    def _load_each(self, states: Sequence[Any], /, *args: Any, **kwargs: Any) -> None:
+        optimizers = self._supervisor.optimizers
+        load_all_or_none(optimizers, states, *args, **kwargs)
+        self._supervisor.loaded(optimizers[0])  # not every optimizer runs its hooks
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         scaling.drop_held(self)  # the scale of these gradients, if Ctrl-C came just before their step
@@ -200,14 +206,24 @@ class Guard(Optimizer):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in scaling.ATTRIBUTES and scaling.is_scalers(sys._getframe(1)):
             scaling.hold(self, name, value)
+        elif self._is_inners(name):
+            setattr(self.inner, name, value)
         else:
             super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
         if name in scaling.ATTRIBUTES:  # the scaler deletes both after a step, though they were never shown
             vars(self).pop(name, None)
+        elif self._is_inners(name):
+            delattr(self.inner, name)
         else:
             super().__delattr__(name)
+
+    def _is_inners(self, name: str) -> bool:
+        """Private names stay with the guard: schedulers and trainers keep their marks in them."""
+        if name.startswith("_") or name in (*scaling.ATTRIBUTES, "inner") or hasattr(type(self), name):
+            return False
+        return isinstance(self.inner, Optimizer) and hasattr(self.inner, name)
 
     def __getstate__(self) -> dict[str, Any]:
         # Not the `step` that schedulers patch in.
@@ -239,13 +255,13 @@ class JointGuard(Guard):
         shared = self.inner[0].defaults.items()
         return {key: value for key, value in shared if all(key in inner.defaults for inner in self.inner)}
 
-    def state_dict(self) -> Any:
-        return [inner.state_dict() for inner in self.inner]
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return [inner.state_dict(*args, **kwargs) for inner in self.inner]
 
-    def load_state_dict(self, state_dict: Any) -> None:
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> None:
         if not isinstance(state_dict, list | tuple) or len(state_dict) != len(self.inner):
             raise ValueError(f"expected a list of {len(self.inner)} state dicts, one for each optimizer")
-        self._supervisor.load_optimizers(state_dict)
+        self._load_each(state_dict, *args, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise ValueError("this guard holds several optimizers: add the group to one of those in `.inner`")
@@ -256,15 +272,3 @@ class JointGuard(Guard):
         if name not in ("train", "eval") or not methods:
             raise AttributeError(f"a guard of several optimizers has no {name!r}; see `.inner`")
         return lambda: [method() for method in methods]
-
-
-def _answer_once(loss: Any) -> Callable[[], Any]:
-    """A closure for the inner optimizer, which may want the loss of the pass that was checked."""
-    answers = [loss]
-
-    def closure() -> Any:
-        if not answers:
-            raise ValueError("cannot guard an optimizer that calls its closure more than once in a step")
-        return answers.pop()
-
-    return closure

@@ -15,7 +15,7 @@ from gradsan.diagnose.records import to_plain
 from gradsan.guarding import saving
 from gradsan.guarding.buffers import Buffer, Buffers
 from gradsan.guarding.findings import NOTHING, Findings
-from gradsan.guarding.loading import LoadHooks, load_all_or_none
+from gradsan.guarding.loading import LoadHooks
 from gradsan.guarding.options import Options
 from gradsan.guarding.outcome import StepReport
 from gradsan.guarding.ranks import Ranks
@@ -171,10 +171,6 @@ class Supervisor:
         else:  # the model may have been filled in place, past its hooks
             self.weights.excuse([*self.roster.parameters, *self.roster.others])
             self.buffers.renew()
-
-    def load_optimizers(self, states: Sequence[Any]) -> None:
-        load_all_or_none(self.optimizers, states)
-        self.loaded(self.optimizers[0])  # not every optimizer runs its hooks
 
     def run_closure(self, closure: Callable[[], Any]) -> Any:
         try:

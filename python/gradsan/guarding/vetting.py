@@ -2,7 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch.optim import Optimizer
 
@@ -42,6 +43,29 @@ def _objection(optimizer: object) -> str | None:
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     if closure is not None and closure.default is closure.empty:
         return "it moves the weights between calls of its closure, so a bad step could not be left out whole"
+    if hasattr(optimizer, "first_step") and hasattr(optimizer, "second_step"):  # sharpness-aware minimisation
+        return "it moves the weights in first_step() and second_step(), which the guard does not see"
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return "with differentiable=True, autograd would not see the guard's changes to the gradients"
     return None
+
+
+def answer_once(loss: Any, optimizer: Optimizer) -> Callable[[], Any]:
+    """A closure for the inner optimizer, which may want the loss of the pass that was checked.
+
+    Only by calling it does an optimizer show that it wants another pass.
+    """
+    answers = [loss]
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    witness = next((parameter for parameter in parameters if parameter.grad is not None), None)
+
+    def closure() -> Any:
+        if not answers:
+            raise ValueError("cannot guard an optimizer that calls its closure more than once in a step")
+        if witness is not None and witness.grad is None:
+            raise ValueError(
+                "cannot guard an optimizer that drops the gradients to get new ones from its closure"
+            )
+        return answers.pop()
+
+    return closure
