@@ -13,6 +13,7 @@ from gradsan.guarding import messages
 from gradsan.guarding.options import Options
 from gradsan.guarding.outcome import Counts, NonFiniteError, bad_terms
 from gradsan.guarding.roster import Roster
+from gradsan.guarding.vetting import seems_unrelated
 from gradsan.guarding.weights import Damage
 from gradsan.stats import Stats
 
@@ -83,6 +84,7 @@ class Reporter:
         self._writer = None if options.incident_dir is None else IncidentWriter(options.incident_dir)
         self._rations: dict[object, Ration] = {}
         self._relapses = Relapses()
+        self._doubted_model = False
         self.history: deque[_native.Verdict] = deque(maxlen=HISTORY_STEPS)
         self.incident: Incident | None = None
 
@@ -91,6 +93,17 @@ class Reporter:
         self.history.clear()
         self._rations.clear()
         self._relapses = Relapses()
+
+    def doubt_model(self) -> None:
+        """Warn, once, if the guard seems to have been given the wrong model."""
+        model = self._roster.model
+        if model is not None and not self._doubted_model and seems_unrelated(model, self._roster.parameters):
+            self._doubted_model = True
+            logger.warning(
+                "the %s given to guard() shares no parameter with the optimizer. Only its buffers are "
+                "protected: unless that is meant, make the optimizer and the guard from the model that is trained.",
+                type(model).__name__,
+            )
 
     def report(self, event: Event, damage: Damage | None = None) -> NonFiniteError | None:
         """Warn and keep an incident. Returns the error to raise, if the run must stop."""

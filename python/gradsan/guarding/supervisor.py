@@ -153,6 +153,8 @@ class Supervisor:
             self._survey()
         elif self.weights.unproven:  # the model may have been wrapped since, as trainers do
             self.ranks.survey()
+        if self.weights.unproven:
+            self.reporter.doubt_model()
         if not self.buffers.is_current():
             self.buffers.follow(self.roster)
 

@@ -2,9 +2,11 @@
 
 import inspect
 import os
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 _DEEPSPEED_MODULES = ("deepspeed.runtime", "accelerate.utils.deepspeed")
@@ -69,3 +71,26 @@ def answer_once(loss: Any, optimizer: Optimizer) -> Callable[[], Any]:
         return answers.pop()
 
     return closure
+
+
+def seems_unrelated(model: nn.Module, parameters: Sequence[Tensor]) -> bool:
+    """Whether the optimizer's parameters seem to be those of another model. Ask after a backward pass.
+
+    Sharing none is right for master copies, for an input or a prompt, and before the model's group is added.
+    """
+    weights = list(model.parameters())
+    trained = [parameter for parameter in parameters if isinstance(parameter, nn.Parameter)]
+    if not (weights and trained) or not set(weights).isdisjoint(parameters):
+        return False
+    if any(map(nn.parameter.is_lazy, weights)):
+        return True  # it has never run
+    if _forms(weights) == _forms(trained):
+        return True  # a twin, such as a moving average or the model from before a restart
+    trainable = [weight for weight in weights if weight.requires_grad]
+    # A model that has master copies may have handed its gradients over already.
+    has_masters = any(weight.element_size() < trained[0].element_size() for weight in trainable)
+    return bool(trainable) and not has_masters and all(weight.grad is None for weight in trainable)
+
+
+def _forms(tensors: Sequence[Tensor]) -> Counter[object]:
+    return Counter((t.shape, t.dtype, t.device) for t in tensors if not nn.parameter.is_lazy(t))
