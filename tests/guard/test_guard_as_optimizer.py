@@ -316,6 +316,13 @@ def test_optimizer_that_wants_new_gradients_from_its_closure_is_refused():
         guard.step(lambda: backward(model))
 
 
+def test_hook_may_drop_some_gradients_before_the_closure():
+    model, guard = guarded()
+    guard.register_step_pre_hook(lambda *_: model.fc.zero_grad())
+    guard.step(lambda: backward(model))
+    assert model.fc.weight not in guard.state and model.out.weight in guard.state
+
+
 def test_optimizer_that_updates_in_two_halves_past_step_is_refused():
     class Halves(optim.SGD):
         first_step = second_step = optim.SGD.step

@@ -101,7 +101,8 @@ class Reporter:
             self._doubted_model = True
             logger.warning(
                 "the %s given to guard() shares no parameter with the optimizer. Only its buffers are "
-                "protected: unless that is meant, make the optimizer and the guard from the model that is trained.",
+                "protected: unless that is meant, make the optimizer and the guard from the model that "
+                "is trained.",
                 type(model).__name__,
             )
 

@@ -64,7 +64,7 @@ def answer_once(loss: Any, optimizer: Optimizer) -> Callable[[], Any]:
     def closure() -> Any:
         if not answers:
             raise ValueError("cannot guard an optimizer that calls its closure more than once in a step")
-        if witness is not None and witness.grad is None:
+        if witness is not None and witness.grad is None and all(later.grad is None for later in parameters):
             raise ValueError(
                 "cannot guard an optimizer that drops the gradients to get new ones from its closure"
             )
