@@ -118,3 +118,12 @@ def test_scale_that_the_user_sets_counts_as_with_a_fused_optimizer(with_scaler):
     scaler.scale(12 * weight.sum()).backward()
     scaler.step(guard)
     assert weight.item() == -3
+
+
+def test_gradients_that_were_unscaled_for_the_inner_optimizer_are_not_unscaled_again():
+    (model, guard), scaler = guarded(), torch.amp.GradScaler("cpu")
+    scaler.scale(model.out.bias @ torch.tensor([3.0, 4.0])).backward()
+    scaler.unscale_(guard.inner)
+    with pytest.raises(ValueError, match="unscale_ was given the inner optimizer"):
+        scaler.step(guard)
+    assert guard.counts.steps == 0 and model.out.bias.grad.tolist() == [3, 4]

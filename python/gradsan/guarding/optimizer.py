@@ -204,7 +204,9 @@ class Guard(Optimizer):
         return getattr(self.inner, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in scaling.ATTRIBUTES and scaling.is_scalers(sys._getframe(1)):
+        if name in scaling.ATTRIBUTES and scaling.is_scalers(caller := sys._getframe(1)):
+            if name == "grad_scale":
+                scaling.refuse_unscaling_twice(caller, self._supervisor.optimizers)
             scaling.hold(self, name, value)
         elif self._is_inners(name):
             setattr(self.inner, name, value)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
 from gradsan.wrappers import instances
@@ -30,6 +31,17 @@ UNSCALED = Scaling(None, None)
 def is_scalers(frame: FrameType) -> bool:
     """A user may set the same attributes, and those are meant to stay."""
     return frame.f_globals.get("__name__") == torch.amp.GradScaler.__module__
+
+
+def refuse_unscaling_twice(frame: FrameType, optimizers: Iterable[Optimizer]) -> None:
+    """The scaler in this frame takes the guard and the optimizers inside it to have different gradients."""
+    states = getattr(frame.f_locals.get("self"), "_per_optimizer_states", {})
+    for optimizer in optimizers:
+        if id(optimizer) in states and states[id(optimizer)]["stage"] is OptState.UNSCALED:
+            raise ValueError(
+                "scaler.unscale_ was given the inner optimizer and scaler.step the guard, which would "
+                "unscale the gradients twice. Give both the guard."
+            )
 
 
 def hold(guard: Optimizer, name: str, value: Any) -> None:
@@ -82,7 +94,7 @@ def tell_accelerate(guard: Optimizer, inner: Optimizer) -> None:
 
 def refuse_float16(parameters: Iterable[Tensor]) -> None:
     """As GradScaler does: unscaled in float16, small gradients would vanish."""
-    if any((grad := parameter.grad) is not None and grad.dtype is torch.float16 for parameter in parameters):
+    if any(parameter.dtype is torch.float16 and parameter.grad is not None for parameter in parameters):
         raise ValueError(
             "Attempting to unscale FP16 gradients. Keep the weights in float32 and use torch.autocast."
         )
