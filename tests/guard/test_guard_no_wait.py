@@ -164,6 +164,17 @@ def test_momentum_that_is_switched_on_at_a_bad_step_is_not_left_uninitialised():
     assert not guard.state
 
 
+def test_momentum_that_is_reset_before_a_bad_step_is_not_left_uninitialised():
+    model = network()
+    guard = gradsan.guard(optim.SGD(model.parameters(), 0.1, 0.9, fused=True), model, wait=False)
+    for _ in range(2):
+        train_step(model, guard)
+    for state in guard.state.values():
+        state.clear()
+    train_step(model, guard, fault="nan")
+    assert not any(guard.state.values())
+
+
 def test_many_new_terms_are_all_named():
     model, guard = guarded(wait=False)
     for count in (0, 1, 200, 200):

@@ -75,9 +75,10 @@ class Steady:
         )
 
     def _read_settings(self) -> object:
+        """What changes when state must be made anew, as after it was removed or emptied."""
         roster = self._roster
         return (
             [parameter.device for parameter in roster.parameters[:1]],
-            [len(optimizer.state) for optimizer in roster.optimizers],
+            [(len(o.state), list(o.state.values()).count({})) for o in roster.optimizers],
             [(group.get("fused"), bool(group.get("momentum"))) for group in roster.groups()],
         )
