@@ -318,3 +318,25 @@ def test_buffer_that_lies_next_to_a_weight_in_one_storage_is_restored():
     memory[:2] = memory[4:] = 1
     train_step(model, guard, fault="nan")
     assert memory.tolist() == [0] * 6
+
+
+@both_ways
+def test_buffers_that_a_new_module_takes_over_keep_their_good_values(wait):
+    model, guard = guarded(wait=wait)
+    train_step(model, guard)
+    nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    before = snapshot(model, guard)
+    train_step(model, guard, fault="input")
+    assert_same_bits(snapshot(model, guard), before)
+
+
+@both_ways
+def test_buffer_that_is_widened_in_place_before_training_is_restored_to_the_bit(wait):
+    model = network()
+    model.register_buffer("extra", torch.zeros(2, dtype=torch.bfloat16))
+    model, guard = guarded(model, wait=wait)
+    model.extra.data = model.extra.float()
+    for fault in (None, "nan"):
+        model.extra += 1 + 2**-20
+        train_step(model, guard, fault=fault)
+    assert model.extra.tolist() == [1 + 2**-20] * 2

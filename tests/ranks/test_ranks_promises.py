@@ -275,3 +275,17 @@ def test_an_overflow_on_one_rank_lowers_the_loss_scale_on_all(kind, unscale_firs
         assert run.optimizer.last.reason == ("overflow" if overflows else None)
         assert scaler.get_scale() == 512
     assert run.optimizer.last.norm == pytest.approx(run.whole_norm(1), rel=1e-5)
+
+
+@under("ddp", "zero", "fsdp2", "fsdp1", "fsdp1-flat")
+def test_model_given_without_its_wrapper_is_known_as_the_optimizers_and_protected(kind):
+    run = Run(kind, guarded=False)
+    with torch.no_grad():
+        run.model(torch.ones(6, 4))  # which may leave FSDP's parameters unsharded
+    with warnings_of_all() as warnings:
+        run.optimizer = gradsan.guard(run.inner, run.net)
+        run.step(0)
+    assert not warnings
+    before = run.snapshot()
+    run.step(1, poison=True)
+    assert_same(run.snapshot(), before)

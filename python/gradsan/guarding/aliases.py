@@ -1,23 +1,31 @@
 """Tells whether a tensor is a view of a weight, however it was made."""
 
 import bisect
-from collections.abc import Iterable
+import functools
 
 import torch
 from torch import Tensor, nn
+
+from gradsan.guarding.roster import Roster
 
 
 class WeightMemory:
     """By address, since weights and buffers that are loaded from one file may share a storage."""
 
-    def __init__(self, weights: Iterable[Tensor]) -> None:
-        spans = sorted((start, start + weight.nbytes) for weight in weights if (start := _address(weight)))
-        self._starts, self._ends = [start for start, _ in spans], [end for _, end in spans]
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+
+    @functools.cached_property
+    def _spans(self) -> list[tuple[int, int]]:
+        """Only when asked, since a model that rebinds its buffers is followed at every step."""
+        weights = (*self._roster.parameters, *self._roster.others)
+        return sorted((start, start + weight.nbytes) for weight in weights if (start := _address(weight)))
 
     def holds(self, tensor: Tensor | None) -> bool:
-        address = _address(tensor)
-        below = bisect.bisect(self._starts, address)
-        return below > 0 and address < self._ends[below - 1]
+        if not (address := _address(tensor)):
+            return False
+        below = bisect.bisect(self._spans, address, key=lambda span: span[0])
+        return below > 0 and address < self._spans[below - 1][1]
 
 
 def _address(tensor: Tensor | None) -> int:

@@ -166,15 +166,22 @@ class Buffers:
     def follow(self, roster: Roster) -> None:
         """Keep the copies of the buffers that are still there, and make copies of new ones."""
         modules, known = roster.modules, {(entry.module, entry.key): entry for entry in self.entries}
-        weights = WeightMemory([*roster.parameters, *roster.others])
+        # A new module may take over an old one's tensors, as SyncBatchNorm does.
+        orphans = {id(entry.tensor): entry for entry in self.entries if entry.module not in modules}
+        weights = WeightMemory(roster)
         entries, large = [], set()
         for module, prefix in modules.items():
             for key, live in module._buffers.items():
-                # Layers may share one large table. Restoring a view of a weight would undo its last update.
-                if id(live) not in large and not weights.holds(live):
-                    entries.append(known.get((module, key)) or Buffer(module, key, join(prefix, key)))
-                    if not entries[-1].record.changes:
-                        large.add(id(live))
+                if id(live) in large:  # layers may share one large table
+                    continue
+                entry = known.get((module, key))
+                if entry is None and (entry := orphans.pop(id(live), None)):
+                    entry.module, entry.key, entry.name = module, key, join(prefix, key)
+                if (entry is None or entry.tensor is None) and weights.holds(live):
+                    continue  # restoring a view of a weight would undo that weight's last update
+                entries.append(entry or Buffer(module, key, join(prefix, key)))
+                if not entries[-1].record.changes:
+                    large.add(id(live))
         self.entries, self.names = entries, [entry.name for entry in entries]
         self._tables: list[Any] = [module._buffers for module in modules]
         self._note_tensors()

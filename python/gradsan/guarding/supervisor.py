@@ -153,10 +153,11 @@ class Supervisor:
             self._survey()
         elif self.weights.unproven:  # the model may have been wrapped since, as trainers do
             self.ranks.survey()
+        # A wrapper may also have cast the buffers through `.data`, which `is_current` does not see.
+        if self.weights.unproven or not self.buffers.is_current():
+            self.buffers.follow(self.roster)
         if self.weights.unproven:
             self.reporter.doubt_model()
-        if not self.buffers.is_current():
-            self.buffers.follow(self.roster)
 
     def _survey(self) -> None:
         self.roster.update()
