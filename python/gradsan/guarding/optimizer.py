@@ -204,11 +204,11 @@ class Guard(Optimizer):
         return getattr(self.inner, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in scaling.ATTRIBUTES and scaling.is_scalers(caller := sys._getframe(1)):
+        if name in scaling.ATTRIBUTES and scaling.runs_scaler(caller := sys._getframe(1)):
             if name == "grad_scale":
                 scaling.refuse_unscaling_twice(caller, self._supervisor.optimizers)
             scaling.hold(self, name, value)
-        elif self._is_inners(name):
+        elif self._belongs_to_inner(name):
             setattr(self.inner, name, value)
         else:
             super().__setattr__(name, value)
@@ -216,12 +216,12 @@ class Guard(Optimizer):
     def __delattr__(self, name: str) -> None:
         if name in scaling.ATTRIBUTES:  # the scaler deletes both after a step, though they were never shown
             vars(self).pop(name, None)
-        elif self._is_inners(name):
+        elif self._belongs_to_inner(name):
             delattr(self.inner, name)
         else:
             super().__delattr__(name)
 
-    def _is_inners(self, name: str) -> bool:
+    def _belongs_to_inner(self, name: str) -> bool:
         """Private names stay with the guard: schedulers and trainers keep their marks in them."""
         if name.startswith("_") or name in (*scaling.ATTRIBUTES, "inner") or hasattr(type(self), name):
             return False

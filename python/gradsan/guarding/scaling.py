@@ -28,8 +28,8 @@ class Scaling(NamedTuple):
 UNSCALED = Scaling(None, None)
 
 
-def is_scalers(frame: FrameType) -> bool:
-    """A user may set the same attributes, and those are meant to stay."""
+def runs_scaler(frame: FrameType) -> bool:
+    """Tells the scaler's attributes from the same ones set by a user, which are meant to stay."""
     return frame.f_globals.get("__name__") == torch.amp.GradScaler.__module__
 
 
