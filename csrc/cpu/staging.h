@@ -60,7 +60,7 @@ void scatter(const View& view, i64 first, i64 count, u8* block, Writes writes);
 
 // Calls read(data, bytes, index of the first value) for each block of [first, first + count).
 template <class Read>
-void read_blocks(const View& view, i64 first, i64 count, Read read) {
+void read_blocks(const View& view, i64 first, i64 count, const Read& read) {
   alignas(64) u8 block[kBlockBytes];
   const i64 size = view.value_bytes(), most = view.values_in(kBlockBytes);
   for (const i64 end = first + count; first < end; first += most) {
