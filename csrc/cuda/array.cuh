@@ -53,21 +53,20 @@ class Array {
     return *reinterpret_cast<Pack<F>*>(span().data + index * sizeof(Bits));
   }
 
+  // Whether load_spaced serves, for the packs that lie wholly inside. It does for any slice of a flat buffer.
+  GRADSAN_SHARED bool is_spaced() const { return span().rank <= 1 && is_even({span().data, kValues}); }
+
+  GRADSAN_SHARED Pack<F> load_spaced(i64 index) const { return load_even(span().data + index * step()); }
+
   // Values past the end read as `padding`.
   GRADSAN_SHARED Pack<F> load(i64 index, Word padding) const {
     Pack<F> pack = Pack<F>::of(padding);
     if (index >= span().count) return pack;
     const Run run = locate(index);
     if (is_pack(run)) return *reinterpret_cast<const Pack<F>*>(run.address);
-    if (is_even(run)) {
-#pragma unroll
-      for (int i = 0; i < kValues; ++i)
-        pack.flip(i, padding ^ *reinterpret_cast<const Bits*>(run.address + i * step()));
-    } else {
+    if (is_even(run)) return load_even(run.address);
 #pragma unroll 1
-      for (int i = 0; i < kValues && index + i < span().count; ++i)
-        pack.flip(i, padding ^ load_one(index + i));
-    }
+    for (int i = 0; i < kValues && index + i < span().count; ++i) pack.flip(i, padding ^ load_one(index + i));
     return pack;
   }
 
@@ -126,6 +125,13 @@ class Array {
   }
   GRADSAN_SHARED bool is_pack(Run run) const {
     return is_even(run) && step() == sizeof(Bits) && u64(run.address) % 16 == 0;
+  }
+
+  GRADSAN_SHARED Pack<F> load_even(const u8* address) const {
+    Pack<F> pack{};
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) pack.flip(i, *reinterpret_cast<const Bits*>(address + i * step()));
+    return pack;
   }
 
   // By bytes: CuPy can view any address as floats, and a misaligned access would poison the context.

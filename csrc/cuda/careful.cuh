@@ -60,28 +60,42 @@ GRADSAN_SHARED void repair(const Array<F>& array, i64 index, const Triage<F>& tr
   const u32 nan = fill.nan == Fill::kKeep ? 0 : triage.nan;
   const u32 posinf = fill.posinf == Fill::kKeep ? 0 : triage.posinf;
   const u32 neginf = fill.neginf == Fill::kKeep ? 0 : triage.neginf;
-  if (__popc(nan) == Pack<F>::kValues && array.is_packed()) {  // the usual failure
-    array.pack_at(index) = Pack<F>::of(Word(fill.nan));
-    return;
-  }
   for (u32 left = nan | posinf | neginf; left != 0; left &= left - 1) {
     const int i = __ffs(left) - 1;
     array.store_one(index + i, Word(nan >> i & 1 ? fill.nan : posinf >> i & 1 ? fill.posinf : fill.neginf));
   }
 }
 
-// A pack at a time: a whole tile at once would need more registers than the hot loop, and so slow that down.
+// The usual failure.
 template <class F>
-GRADSAN_SHARED void measure_and_repair(const Array<F>& array, i64 index, Tile<F> tile, const Fill& fill,
+GRADSAN_SHARED bool is_all_nan(const Pack<F>& pack) {
+  typename F::Word bottom = F::kMagnitude;
+#pragma unroll
+  for (int i = 0; i < Pack<F>::kValues; ++i) bottom = smaller(bottom, pack[i] & F::kMagnitude);
+  return F::is_nan(bottom);
+}
+
+// A pack at a time: a whole tile at once would need more registers than the hot loop, and so slow that down.
+// Returns whether the tile held nothing but NaN.
+template <class F>
+GRADSAN_SHARED bool measure_and_repair(const Array<F>& array, i64 index, Tile<F> tile, const Fill& fill,
                                        Sums& sums) {
+  int all_nan = 0;
 #pragma unroll 1
   for (int p = 0; p < Tile<F>::kPackCount; ++p, index += Tile<F>::kPackStep) {
-    const Triage<F> triage(tile.packs[0]);
-    merge(sums, measure<Sums>(tile.packs[0], triage));
-    if (array.span().writable) repair(array, index, triage, fill);
-#pragma unroll
-    for (int q = 1; q < Tile<F>::kPackCount; ++q) tile.packs[q - 1] = tile.packs[q];
+    const Pack<F> pack = tile.pop();
+    if (is_all_nan(pack)) {
+      ++all_nan;
+      if (array.span().writable && fill.nan != Fill::kKeep)
+        array.store(index, Pack<F>::of(typename F::Word(fill.nan)));
+    } else {
+      const Triage<F> triage(pack);
+      merge(sums, measure<Sums>(pack, triage));
+      if (array.span().writable) repair(array, index, triage, fill);
+    }
   }
+  sums.nan += all_nan * Pack<F>::kValues;
+  return all_nan == Tile<F>::kPackCount;
 }
 
 }  // namespace gradsan

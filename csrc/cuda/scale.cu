@@ -39,8 +39,11 @@ __global__ void __launch_bounds__(kThreads) scale(const __grid_constant__ ScaleA
         chunk.array.pack_at(chunk.begin + offset + p * kStep) = scaled(packs[p]);
     }
 #pragma unroll 1
-    for (; offset < chunk.size; offset += kStep) {
-      chunk.array.store(chunk.begin + offset, scaled(chunk.array.load(chunk.begin + offset, 0)));
+    for (; offset < chunk.size; offset += Tile<F>::kStep) {
+      Tile<F> tile = chunk.load(offset, 0);
+#pragma unroll 1
+      for (int p = 0; p < Tile<F>::kPackCount; ++p)
+        chunk.array.store(chunk.begin + offset + p * kStep, scaled(tile.pop()));
     }
   }
 }

@@ -73,23 +73,25 @@ __global__ void __launch_bounds__(kThreads, kBlocksAtOnce<F, Result>)
   const Span& span = chunk.array.span();
 
   Tally<F> tally;
-  Moments<F> moments;  // of the same tiles
-  Result result{};     // of the others
+  Moments<F> moments;     // of the same tiles
+  Result result{};        // of the others
+  bool hopeless = false;  // after a tile of NaN, the next is seldom healthy
   for (int offset = chunk.first_offset(); offset < chunk.size;) {
-    if (!kDetail && chunk.is_whole(offset, chunk.kTilesPerRound)) {
+    if (!kDetail && !hopeless && chunk.is_whole(offset, chunk.kTilesPerRound)) {
       const int taken = tally.add_round(chunk, offset);
       offset += taken * Tile<F>::kStep;
       if (taken == chunk.kTilesPerRound) continue;
     }
     // A ragged or strided tile, or a suspect one, which is still in the cache.
     const Tile<F> tile = chunk.load(offset, kPadding);
+    hopeless = false;
     if (tally.add(tile)) {
       if constexpr (kDetail) moments.add(tile, 1);
     } else if constexpr (kDetail) {
       merge(result, measure<Record>(tile, Triage<F>(tile)));
     } else {
       ++tally.suspects;
-      measure_and_repair(chunk.array, chunk.begin + offset, tile, args.fill, result);
+      hopeless = measure_and_repair(chunk.array, chunk.begin + offset, tile, args.fill, result);
     }
     offset += Tile<F>::kStep;
   }

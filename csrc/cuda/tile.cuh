@@ -18,6 +18,14 @@ struct Tile {
   Pack<F> packs[kPackCount];
 
   GRADSAN_SHARED typename F::Word operator[](int i) const { return packs[i / kPerPack][i % kPerPack]; }
+
+  // For loops that are not unrolled, in which an index would move the tile to local memory.
+  GRADSAN_SHARED Pack<F> pop() {
+    const Pack<F> first = packs[0];
+#pragma unroll
+    for (int p = 1; p < kPackCount; ++p) packs[p - 1] = packs[p];
+    return first;
+  }
 };
 
 // Offsets count values from the start of the chunk.
@@ -33,26 +41,18 @@ class Chunk {
   static GRADSAN_SHARED int first_offset() { return threadIdx.x * Tile<F>::kPerPack; }
 
   // Whether this many of a thread's tiles, from `offset` on, are made of whole, aligned packs.
-  GRADSAN_SHARED bool is_whole(int offset, int tiles) const {
-    return offset + tiles * Tile<F>::kStep - Tile<F>::kPackStep + Tile<F>::kPerPack <= packed_size_;
-  }
+  GRADSAN_SHARED bool is_whole(int offset, int tiles) const { return end_of(offset, tiles) <= packed_size_; }
 
   GRADSAN_SHARED Tile<F> load_whole(int offset) const {
-    Tile<F> tile;
-#pragma unroll
-    for (int p = 0; p < Tile<F>::kPackCount; ++p)
-      tile.packs[p] = array.pack_at(begin + offset + p * tile.kPackStep);
-    return tile;
+    return tile_at(offset, [&](i64 index) { return array.pack_at(index); });
   }
 
+  // The first two ways have no branch between their loads, so that all of those are in flight together.
   GRADSAN_SHARED Tile<F> load(int offset, typename F::Word padding) const {
     if (is_whole(offset, 1)) return load_whole(offset);
-    Tile<F> tile;
-#pragma unroll
-    for (int p = 0; p < Tile<F>::kPackCount; ++p) {
-      tile.packs[p] = array.load(begin + offset + p * tile.kPackStep, padding);
-    }
-    return tile;
+    if (end_of(offset, 1) <= size && array.is_spaced())
+      return tile_at(offset, [&](i64 index) { return array.load_spaced(index); });
+    return tile_at(offset, [&](i64 index) { return array.load(index, padding); });
   }
 
   const Array<F> array;
@@ -65,6 +65,18 @@ class Chunk {
         begin(i64(number - table.first_chunk[slot]) * kValues),
         size(int(smaller<i64>(kValues, array.span().count - begin))),
         packed_size_(array.is_packed() ? size : 0) {}
+
+  static GRADSAN_SHARED int end_of(int offset, int tiles) {
+    return offset + tiles * Tile<F>::kStep - Tile<F>::kPackStep + Tile<F>::kPerPack;
+  }
+
+  template <class Load>
+  GRADSAN_SHARED Tile<F> tile_at(int offset, Load load) const {
+    Tile<F> tile;
+#pragma unroll
+    for (int p = 0; p < Tile<F>::kPackCount; ++p) tile.packs[p] = load(begin + offset + p * tile.kPackStep);
+    return tile;
+  }
 
   static GRADSAN_SHARED u32 slot_of(const Table& table, u32 number) {
     u32 low = 0, high = table.size;

@@ -200,6 +200,8 @@ def test_an_error_of_torchs_own_is_not_blamed_on_the_kernels(monkeypatch):
 MISCOMPILED = {
     "norm": ("scan.cu", r"squares \+= sum;", "squares += 2 * sum;"),
     "repair": ("careful.cuh", r"if \(array.span\(\).writable\)", "if (false)"),
+    "all-nan": ("careful.cuh", r"sums.nan \+= all_nan", "sums.posinf += all_nan"),
+    "unaligned": ("array.cuh", r"span\(\).data \+ index \* step\(\)", "span().data"),
     "scale": ("scale.cu", r"factor == 1\) return", "factor > 0) return"),
 }
 

@@ -64,11 +64,11 @@ def for_each(kernels, look):
         return dict(zip(kernels, pool.map(look, kernels), strict=True))
 
 
-def loads_in_flight(code):
-    """The most 16-byte loads that a thread issues with no jump, store or use of a float between them."""
+def loads_in_flight(code, load=r"LDG.*\.128"):
+    """The most such loads that a thread issues with no jump, store or use of a float between them."""
     most = run = 0
     for opcode in code:
-        if re.match(r"LDG.*\.128", opcode):
+        if re.match(load, opcode):
             run += 1
         elif re.match(r"label|BRA|STG|[FD](ADD|MUL|FMA)", opcode):
             run = 0
@@ -128,6 +128,15 @@ def test_a_kernel_that_is_short_of_registers_is_seen_to_spill():
 def test_each_thread_has_several_16_byte_loads_in_flight(architecture):
     found = for_each(STREAMING, lambda kernel: loads_in_flight(instructions(cubin_of(kernel, architecture))))
     assert {kernel: loads for kernel, loads in found.items() if loads < 4} == {}
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 120])
+def test_an_unaligned_or_stepped_array_has_a_whole_tile_in_flight(architecture):
+    def single_loads(kernel):
+        return loads_in_flight(instructions(cubin_of(kernel, architecture)), r"LDG(?!.*\.128)")
+
+    found = for_each([kernel for kernel in STREAMING if "Float64" not in kernel], single_loads)
+    assert {kernel: loads for kernel, loads in found.items() if loads < 16} == {}
 
 
 @pytest.mark.parametrize("architecture", [80, 90, 120])

@@ -130,7 +130,7 @@ class CudaBackend(Backend):
             unchecked = CudaBackend(self.device, checks_itself=False)
             detail, scaling = any("Record" in kernel for kernel in new), "scale.cu" in new.values()
             for name in batch.formats(place):
-                check_known_answer(unchecked, name, detail, scaling)
+                check_known_answer(unchecked, self.device, name, detail, scaling)
         except (ImportError, CudaError) as error:
             self.name = PortableBackend.name
             hint = " Install gradsan's `cuda` extra." if isinstance(error, ImportError) else ""

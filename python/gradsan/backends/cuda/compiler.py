@@ -6,9 +6,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gradsan
-
-_PACKAGE = Path(gradsan.__file__).parent
+_PACKAGE = Path(__file__).parents[2]
 # Installed, the sources lie in the package; in a checkout, where they were written.
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parents[1] / "csrc"
 

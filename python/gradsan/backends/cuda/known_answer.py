@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
 from gradsan import _native
-from gradsan.arrays import StandIn, collect
-from gradsan.backends.base import Repair
+from gradsan.arrays import StandIn, bytes_of, collect
+from gradsan.backends.base import Backend, Repair
 from gradsan.backends.cuda.compiler import CudaError
+from gradsan.backends.cuda.device import Device
 
-if TYPE_CHECKING:
-    from gradsan.backends.cuda.backend import CudaBackend
-
-_PATTERN = (1.0, -2.0, 0.0, math.nan, 2.0)  # exact in every format, halved too
+# Exact in every format, halved too.
+_PATTERN = (1.0, -2.0, 0.0, math.nan, 2.0)
+_REPLACEMENT = 4.0
 
 
 @contextlib.contextmanager
@@ -34,43 +34,54 @@ def _waiting_allowed() -> Iterator[None]:
 
 
 @_waiting_allowed()
-def check_known_answer(backend: CudaBackend, format_name: str, detail: bool, scaling: bool) -> None:
-    """Scans, repairs and scales two arrays, one of more than a chunk with a ragged end."""
-    pattern = torch.tensor(_PATTERN, dtype=torch.float32, device="cpu").to(getattr(torch, format_name))
-    size = pattern.element_size()
-    lengths = (backend.device.tuning.chunk_bytes // size // 4 + 1, 3)
-    arrays = []
-    for length in lengths:
-        array, address = backend.device.upload(bytes(pattern.view(torch.uint8).tolist()) * length)
-        arrays.append(StandIn(array, "gpu", address, [length * len(_PATTERN)], [size], format_name))
-    batch, times = collect(arrays, write=True), sum(lengths)
+def check_known_answer(
+    backend: Backend, device: Device, format_name: str, detail: bool, scaling: bool
+) -> None:
+    """Scans, repairs and scales an array for each of the kernels' ways through memory."""
+    dtype = getattr(torch, format_name)
+    size, found = dtype.itemsize, Counter[float]()
 
-    def expect(repair: Repair | None, pattern: Sequence[float]) -> None:
+    def upload(pattern: Sequence[float], times: int, offset: int = 0) -> StandIn:
+        for value in pattern:
+            found[value] += times
+        encoded = bytes_of(torch.tensor(pattern, dtype=torch.float32, device="cpu").to(dtype))
+        array, address = device.upload(bytes(offset) + encoded * times)
+        return StandIn(array, "gpu", address + offset, [times * len(pattern)], [size], format_name)
+
+    two_tiles = 32 * device.tuning.threads
+    arrays = [
+        upload(_PATTERN, device.tuning.chunk_bytes // size // 4 + 1),  # over a chunk, with a ragged end
+        upload(_PATTERN, 3),
+        upload(_PATTERN, two_tiles // len(_PATTERN), offset=size),
+        upload([math.nan], two_tiles + 1),
+    ]
+    batch, nan = collect(arrays, write=True), found.pop(math.nan)
+
+    def expect(repair: Repair | None, nan: int, finite: dict[float, int]) -> None:
         ledger = backend.scan(batch, 0, detail, repair)
         assert not isinstance(ledger, bytes)
-        finite = [value for value in pattern if math.isfinite(value)]
-        right: list[float] = [(len(pattern) - len(finite)) * times, 0, 0, len(pattern) * times]
-        right += [math.hypot(*finite) * math.sqrt(times), max(map(abs, finite))]
-        if detail:
-            mean = sum(finite) / len(finite)
-            std = math.dist(finite, [mean] * len(finite)) / math.sqrt(len(finite))
-            right += [
-                sum(map(abs, finite)) * times,
-                min(finite),
-                max(finite),
-                mean,
-                std,
-                finite.count(0) * times,
-            ]
-        found = [_native.figure(ledger.read(), -1, column) for column in range(len(right))]
-        if not all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(found, right, strict=True)):
-            raise CudaError(f"the known-answer check in {format_name} gave {found}, not {right}")
+        right = _figures(nan, finite, detail)
+        given = [_native.figure(ledger.read(), -1, column) for column in range(len(right))]
+        if not all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(given, right, strict=True)):
+            raise CudaError(f"the known-answer check in {format_name} gave {given}, not {right}")
 
     if detail:
-        return expect(None, _PATTERN)
-    repaired = [4.0 if math.isnan(value) else value for value in _PATTERN]
-    expect((4.0, None, None), _PATTERN)
-    expect(None, repaired)
+        return expect(None, nan, found)
+    repaired = {**found, _REPLACEMENT: nan}
+    expect((_REPLACEMENT, None, None), nan, found)
+    expect(None, 0, repaired)
     if scaling:
         backend.scale(batch, 0, 0.5)
-        expect(None, [value / 2 for value in repaired])
+        expect(None, 0, {value / 2: times for value, times in repaired.items()})
+
+
+def _figures(nan: int, finite: dict[float, int], detail: bool) -> list[float]:
+    """The columns of Stats.tensor, from how often each value stands."""
+    count = sum(finite.values())
+    squares = sum(value**2 * times for value, times in finite.items())
+    figures = [nan, 0, 0, nan + count, math.sqrt(squares), max(map(abs, finite))]
+    if detail:
+        l1 = sum(abs(value) * times for value, times in finite.items())
+        mean = sum(value * times for value, times in finite.items()) / count
+        figures += [l1, min(finite), max(finite), mean, math.sqrt(squares / count - mean**2), finite[0.0]]
+    return figures
