@@ -234,6 +234,7 @@ OTHER_TENSORS = {
     "jagged": lambda w: torch.nested.as_nested_tensor([w[:1], w[1:]], layout=torch.jagged).log().values(),
     "sparse": lambda w: torch.sparse.mm(torch.eye(4).to_sparse(), w.log()[:, None]),
     "sparse csr": lambda w: torch.eye(4).to_sparse_csr() @ w.log()[:, None],
+    "sparse view": lambda w: w.detach().log().view(2, 2).to_sparse().t().to_dense(),
     "float8": lambda w: w.log().to(torch.float8_e5m2).float(),
     "foreach": lambda w: torch._foreach_log([w + 5, w])[1],
     "out": lambda w: torch.log(w.detach(), out=torch.empty(0)) * w,

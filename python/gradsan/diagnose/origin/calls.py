@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 FLOATS = frozenset(
     {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2}
@@ -15,6 +16,8 @@ FLOATS = frozenset(
 )
 # These replace their first argument without reading it.
 _OVERWRITERS = {"copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_", "exponential_"}
+# The commonest operations of all. Others that are called views, such as `reshape`, may copy.
+_VIEWS = {"detach", "view", "t", "transpose", "permute", "expand", "select", "slice", "squeeze", "unsqueeze"}
 # Attention and CTC kernels hand these to their own backward pass, and they hold Inf when all is well.
 _WORKINGS = {"logsumexp", "log_alpha"}
 
@@ -30,6 +33,8 @@ class Traits(NamedTuple):
     random: bool = False
     pointwise: bool = False
     allocates: bool = False  # returns uninitialised memory
+    collective: bool = False
+    views: bool = False  # returns the memory of a plain first argument, untouched
 
 
 @functools.cache
@@ -54,6 +59,8 @@ def _traits(func: Any) -> Traits:
         random=torch.Tag.nondeterministic_seeded in func.tags,
         pointwise=torch.Tag.pointwise in func.tags,
         allocates=func.namespace == "aten" and "empty" in short,
+        collective="c10d" in func.namespace,
+        views=short in _VIEWS and func.namespace == "aten" and func.is_view,
     )
 
 
@@ -66,29 +73,22 @@ def is_plain(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not tensor.is_nested and not is_wrapper(type(tensor))
 
 
-def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += _tensors(value)
-    return found
-
-
 def stored(values: Iterable[Any]) -> list[Tensor]:
     """The strided tensors that hold the elements of the tensors among `values`."""
     found = []
-    for tensor in _tensors(values):
-        if tensor.is_meta or tensor.is_mkldnn or tensor._is_zerotensor():
+    for value in values:
+        if not isinstance(value, Tensor):
+            if isinstance(value, (list, tuple)):
+                found += stored(value)
+        elif value.is_meta or value._is_zerotensor():
             continue
-        if is_plain(tensor):
-            found.append(tensor)
-        elif is_wrapper(type(tensor)):
-            names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
-            found += stored(getattr(tensor, name) for name in names)
-        else:
-            found.append(tensor._values() if tensor.is_sparse else tensor.values())
+        elif is_plain(value):
+            found.append(value)
+        elif is_wrapper(type(value)):
+            names = value.__tensor_flatten__()[0] if hasattr(value, "__tensor_flatten__") else ()
+            found += stored(getattr(value, name) for name in names)
+        elif not value.is_mkldnn:
+            found.append(value._values() if value.is_sparse else value.values())
     return found
 
 
@@ -102,8 +102,9 @@ class Call:
     def __init__(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.func, self.args, self.kwargs = func, args, kwargs
         self.traits = _traits(func)
-        self.inputs = stored((*args, *kwargs.values()))
+        self.inputs = stored((*args, *kwargs.values()) if kwargs else args)
         self.written = self._select(self.traits.writes.__contains__) if self.traits.writes else []
+        self.is_view = self.traits.views and is_plain(args[0])  # a sparse tensor's "view" may be a copy
         self.made: list[Tensor] = []  # outputs in new memory: no views, and no input handed back
 
     def named(self) -> dict[str, Any]:
@@ -123,16 +124,18 @@ class Call:
 
     def run(self) -> Any:
         self.result = self.func(*self.args, **self.kwargs)
-        old = [tensor.untyped_storage() for tensor in self.inputs]
-        self._outputs = stored([self.result])
-        self.made = [tensor for tensor in self._outputs if tensor.untyped_storage() not in old]
+        if not self.is_view:
+            old = [tensor.untyped_storage() for tensor in self.inputs]
+            self._outputs = stored([self.result])
+            self.made = [tensor for tensor in self._outputs if tensor.untyped_storage() not in old]
         return self.result
 
     @property
     def repeatable(self) -> bool:
         """Whether a second run on other values has no effect but its outputs, and draws no number."""
-        tensors = _tensors((*self.args, *self.kwargs.values(), self.result))
-        return all(map(is_plain, tensors)) and not self.traits.random and "c10d" not in self.traits.name
+        values = tree_leaves((self.args, self.kwargs, self.result))
+        plain = all(is_plain(value) for value in values if isinstance(value, Tensor))
+        return plain and not self.traits.random and not self.traits.collective
 
     def rerun(self, replace: Callable[[Any], Any], **overrides: Any) -> tuple[Any, list[Tensor]]:
         """Run again with `replace(value)` for each argument, which must copy what is written.

@@ -63,7 +63,7 @@ def refuse_split(model: nn.Module) -> None:
 
 
 def refuse_collective(call: Call) -> None:
-    if "c10d" in call.traits.name and dist.get_world_size() > 1:
+    if call.traits.collective and dist.get_world_size() > 1:
         raise ValueError(
             f"loss_fn starts a collective ({call.traits.name}), which would hang a replay on one rank. "
             "Give find_origin a loss that this rank can compute alone."

@@ -16,6 +16,7 @@ from .ranks import refuse_collective, stay_local
 from .rng import RngState, rng_state
 from .undo import Attributes, Undo
 
+Ends = list[tuple[str | None, Tensor]]  # the loss, whose name is None, and then the gradients
 Verdict = TypeVar("Verdict", covariant=True)
 
 
@@ -23,8 +24,8 @@ class Observer(Protocol[Verdict]):
     def run(self, call: Call) -> Any:
         """Run one operation and return its result."""
 
-    def judge(self, ends: list[tuple[str | None, Tensor]]) -> Verdict:
-        """Look at the loss, whose name is None, and at the gradients."""
+    def judge(self, ends: Ends) -> Verdict:
+        """Look at what the replay ended in."""
 
 
 def replay(
@@ -49,7 +50,7 @@ def replay(
                 _backward(loss, undo, first_node)
 
         names = {id(weight): name for name, weight in weights.items()}
-        ends: list[tuple[str | None, Tensor]] = [(None, loss.detach())]
+        ends: Ends = [(None, loss.detach())]
         ends += [
             (names.get(key, ""), leaf.grad) for key, leaf in undo.leaves.items() if leaf.grad is not None
         ]

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from typing import Any
 
 from torch import Tensor, nn
 
+from gradsan.ops import scan
+
+from .calls import Call
 from .ranks import refuse_split
-from .replay import replay
+from .replay import Ends, replay
 from .report import describe, describe_finite, describe_source
 from .result import Cause, Origin
 from .rng import RngState, rng_state
@@ -26,15 +29,19 @@ REPLAYS = 3  # identical ones, to catch a fault that comes and goes
 def search(loss_fn: Callable[[], Tensor], model: nn.Module, rng: RngState | None) -> Origin:
     _check_arguments(loss_fn, model, rng)
     start = rng or rng_state()
-    with ExitStack() as exits:
-        exits.callback(Attributes(model).restore)
-        findings = [trace(loss_fn, model, start) for _ in range(REPLAYS)]
-        found = [finding for finding in findings if finding]
-        if not found:
-            return describe_finite(REPLAYS, had_rng=rng is not None)
-        if len(found) < REPLAYS:
-            return describe(found[0], "intermittent", f"{len(found)} of {REPLAYS} identical replays failed")
-        return describe(found[0], *_cause(found[0].source, loss_fn, model, start))
+    attributes = Attributes(model)
+    try:
+        for done in range(1, REPLAYS + 1):
+            if finding := trace(loss_fn, model, start):
+                failures = 1 + sum(replay(loss_fn, model, start, _Check()) for _ in range(done, REPLAYS))
+                if failures < REPLAYS:
+                    return describe(
+                        finding, "intermittent", f"{failures} of {REPLAYS} identical replays failed"
+                    )
+                return describe(finding, *_cause(finding.source, loss_fn, model, start))
+        return describe_finite(REPLAYS, had_rng=rng is not None)
+    finally:
+        attributes.restore()
 
 
 def trace(loss_fn: Callable[[], Tensor], model: nn.Module, rng: RngState) -> Finding | None:
@@ -48,6 +55,16 @@ def trace(loss_fn: Callable[[], Tensor], model: nn.Module, rng: RngState) -> Fin
                 "loss_fn raised. The last non-finite value before that:\n%s", describe_source(source)
             )
         raise
+
+
+class _Check:
+    """Tells only whether a replay fails, which is all that is left to learn once one has been traced."""
+
+    def run(self, call: Call) -> Any:
+        return call.run()
+
+    def judge(self, ends: Ends) -> bool:
+        return not scan([end for _, end in ends]).finite
 
 
 def _cause(

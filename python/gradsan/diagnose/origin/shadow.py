@@ -19,6 +19,7 @@ from torch import Tensor, UntypedStorage
 from gradsan.ops import scan
 
 from .calls import FLOATS, Call, floats, stored
+from .replay import Ends
 
 
 class Shadow:
@@ -44,7 +45,7 @@ class Shadow:
             self._store(tensor, output if output.shape == tensor.shape else tensor)
         return other if is_number else result
 
-    def judge(self, ends: list[tuple[str | None, Tensor]]) -> bool | None:
+    def judge(self, ends: Ends) -> bool | None:
         """Whether the loss or a gradient is non-finite this way too; None if there is no telling."""
         if all(scan(self._convert(end)).finite for end in stored(end for _, end in ends)):
             return False

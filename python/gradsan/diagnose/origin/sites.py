@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 from pathlib import Path
@@ -18,6 +19,11 @@ _LIBRARIES = (
     contextlib.__file__,  # torch decorates some of its functions with context managers
 )
 _CHECKPOINT = os.path.join(_LIBRARIES[0], "utils", "checkpoint.py")
+
+
+@functools.cache
+def _is_users(filename: str) -> bool:
+    return not filename.startswith(_LIBRARIES)
 
 
 class Line(NamedTuple):
@@ -45,8 +51,7 @@ class Locator:
 
     def locate(self, op: str) -> Site:
         """The site of the operation that is about to run. Every operation must pass through here."""
-        frame = sys._getframe(1)
-        site = self._site(op, frame)
+        site = self._site(op, sys._getframe(1))
         next_node = torch._C._autograd._get_sequence_nr()
         if next_node > self._next_node:
             # Autograd makes an operation's node just before it runs. Any older new node was added
@@ -77,15 +82,16 @@ class Locator:
         line, module, in_forward = None, None, False
         while frame and (line is None or module is None):
             code = frame.f_code
-            if code.co_name == "_engine_run_backward":
+            filename, function = code.co_filename, code.co_name
+            if function == "_engine_run_backward":
                 break
-            if line is None and not code.co_filename.startswith(_LIBRARIES):
-                line = Line(code.co_filename, frame.f_lineno)
-            if module is None and code.co_name in ("forward", "_call_impl"):
+            if line is None and _is_users(filename):
+                line = Line(filename, frame.f_lineno)
+            if module is None and function in ("forward", "_call_impl"):
                 owner = frame.f_locals.get("self")
                 if isinstance(owner, nn.Module):
                     module, in_forward = self._modules.get(owner), True
-            in_forward |= code.co_filename == _CHECKPOINT
+            in_forward |= filename == _CHECKPOINT
             frame = frame.f_back
         return line, module, in_forward
 

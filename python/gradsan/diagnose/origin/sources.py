@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -75,9 +76,9 @@ class _Span(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> _Span:
-        start = int(tensor.storage_offset())
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        return cls(start * tensor.itemsize, (start + last + 1) * tensor.itemsize)
+        first, strides = int(tensor.storage_offset()), tensor.stride()
+        last = first + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
+        return cls(first * tensor.itemsize, (last + 1) * tensor.itemsize)
 
     def holds(self, other: _Span) -> bool:
         return self.start <= other.start and other.end <= self.end

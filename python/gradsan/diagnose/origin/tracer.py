@@ -18,6 +18,7 @@ from gradsan.ops import scan
 from gradsan.stats import Stats
 
 from .calls import Call, floats, stored
+from .replay import Ends
 from .sites import Locator, Site, function_caller
 from .sources import Figures, Provenance, Source, isfinite, phase_of
 
@@ -53,9 +54,12 @@ class Tracer:
             self._lift(inputs[0], site)
         for tensor in inputs:
             self._provenance.note_read(tensor, site)
-        # An in-place operation destroys the evidence.
-        read = set(map(id, call.read)) if call.written else ()
-        before = {id(tensor): tensor.clone() for tensor in floats(call.written) if id(tensor) in read}
+        if call.is_view:
+            return call.run()
+        before = {}
+        if call.written:  # which destroys the evidence
+            read = set(map(id, call.read))
+            before = {id(tensor): tensor.clone() for tensor in floats(call.written) if id(tensor) in read}
 
         result = call.run()
 
@@ -89,7 +93,7 @@ class Tracer:
         source = self._first(self._latest)
         return None if source.constant else source
 
-    def judge(self, ends: list[tuple[str | None, Tensor]]) -> Finding | None:
+    def judge(self, ends: Ends) -> Finding | None:
         """The origin of whatever is non-finite among the loss and the gradients."""
         bad = [(name, end) for name, end in ends if not scan(end).finite]
         if not bad:

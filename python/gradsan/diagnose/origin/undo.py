@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from contextlib import ExitStack
 from typing import Any
 from weakref import WeakSet
@@ -101,13 +102,18 @@ class Attributes:
     def restore_tensors_and_modes(self) -> None:
         """A module that rebound a tensor is restored whole, since a cache and its length go together."""
         for tables in self._modules:
-            if any(_essentials(table) != _essentials(saved) for table, saved in tables):
+            if any(_has_rebound(table, saved) for table, saved in tables):
                 _refill(tables)
 
 
 def _tables(module: nn.Module) -> list[dict[str, Any]]:
     tables = (vars(module), module._parameters, module._buffers, module._modules)
     return [table for table in tables if isinstance(table, dict)]  # a scripted module's are not
+
+
+def _has_rebound(table: dict[str, Any], saved: dict[str, Any]) -> bool:
+    untouched = len(table) == len(saved) and all(map(operator.is_, table.values(), saved.values()))
+    return not untouched and _essentials(table) != _essentials(saved)
 
 
 def _essentials(table: dict[str, Any]) -> dict[str, int]:
