@@ -1,20 +1,30 @@
 """The trainers on two real ranks, which take the batches in turns: the odd ones are rank 1's."""
 
+import contextlib
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
+from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState, PartialState
 from launcher import on_ranks
 from lightning.pytorch.strategies import ModelParallelStrategy
-from tiny_task import FAULTS, Net, assert_same, batches, plain_loop
-from torch.distributed.fsdp import fully_shard
+from tiny_task import FAULTS, Net, assert_same, batches, optimizer_and_scheduler, plain_loop
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, fully_shard
 from trainer_runs import (
     Module,
+    Transformers,
     TwoOptimizers,
     accelerate_loop,
     lightning_trainer,
     loader_of_this_rank,
     make_accelerator,
+    only,
     own_process_settings,
+    training_arguments,
 )
 
 import gradsan
@@ -126,12 +136,70 @@ def fit_sharded(data, callback):
 @on_ranks(2)
 def test_lightnings_fsdp2_is_clipped_by_the_global_norm_and_skips_together():
     data = batches(8, {3: "gradient"})
-    sharded, whole = fit_sharded(data, GuardCallback()), Net()
-    whole.load_state_dict({name: weight.full_tensor() for name, weight in sharded.named_parameters()}, False)
-    assert_like_one_process(whole, data, {1}, clip=0.5)
+    assert_like_one_process(gathered(fit_sharded(data, GuardCallback())), data, {1}, clip=0.5)
 
 
 @on_ranks(2)
 def test_explain_is_refused_for_a_sharded_model():
     with pytest.raises(ValueError, match=r"explain=True.*sharded"):
         fit_sharded(batches(2), GuardCallback(explain=True))
+
+
+@contextlib.contextmanager
+def fsdp_on_the_cpu():
+    """Accelerate takes up an FSDP plugin only on accelerators, though all that follows works on the CPU."""
+    initialise = AcceleratorState.__init__
+
+    def with_plugin(state, *args, fsdp_plugin=None, **kwargs):
+        initialise(state, *args, fsdp_plugin=fsdp_plugin, **kwargs)
+        if fsdp_plugin:
+            state.fsdp_plugin = fsdp_plugin
+            for shared in (state, PartialState()):
+                shared.distributed_type, shared.device = DistributedType.FSDP, torch.device("cpu")
+
+    with as_launched(), patch.object(AcceleratorState, "__init__", with_plugin):
+        yield
+
+
+def gathered(model):
+    whole = Net()
+    whole.load_state_dict(get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)))
+    return whole
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@on_ranks(2)
+def test_a_guard_made_before_accelerate_shards_the_model_clips_and_skips_together(version):
+    data, options = batches(8, {3: "gradient"}), {"use_orig_params": True} if version == 1 else {}
+    with fsdp_on_the_cpu():
+        plugin = FullyShardedDataParallelPlugin(fsdp_version=version, **options)
+        accelerator = Accelerator(cpu=True, fsdp_plugin=plugin, step_scheduler_with_optimizer=False)
+        _, guard = accelerate_loop(accelerator, data, {"max_norm": 0.5})
+    [sharded] = accelerator._models
+    assert isinstance(sharded, FullyShardedDataParallel if version == 1 else FSDPModule)
+    assert_like_one_process(gathered(sharded), data, {1}, clip=0.5)
+    assert guard.incident.bad == ["out.bias"]
+
+
+class OwnOptimizer(transformers.Trainer):
+    """Under FSDP the trainer takes no ready-made optimizer."""
+
+    def create_optimizer(self, model=None):
+        self.optimizer, self.lr_scheduler = optimizer_and_scheduler(model or self.model)
+        return self.optimizer
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@on_ranks(2)
+def test_the_transformers_trainer_under_fsdp_clips_and_skips_together(tmp_path, version):
+    data, callback = batches(12, {5: "gradient"}), Transformers.GuardCallback()
+    config = {"version": version, "auto_wrap_policy": "NO_WRAP", "sync_module_states": False}
+    options = {"ddp_backend": "gloo", "gradient_accumulation_steps": 2, "max_grad_norm": 0.5}
+    with fsdp_on_the_cpu():
+        arguments = training_arguments(tmp_path, fsdp=True, fsdp_config=config, **options)
+        trainer = OwnOptimizer(Net(), arguments, only, data, callbacks=[callback])
+        trainer.train()
+    assert isinstance(trainer.model, FullyShardedDataParallel if version == 1 else FSDPModule)
+    norms = assert_like_one_process(gathered(trainer.model), data, {1}, per_step=4, clip=0.5)
+    assert callback.guard.last.norm == pytest.approx(norms[-1], 1e-5)
+    assert callback.guard.incident.bad == ["out.bias"]
