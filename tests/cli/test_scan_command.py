@@ -3,20 +3,29 @@
 import argparse
 import collections
 import enum
+import functools
 import json
 import math
 import os
 import pathlib
 import random
+import re
 import struct
 import sys
+import types
 import zipfile
 
 import numpy
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed as dist
+from launcher import on_ranks
+from samples import run_python
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.utils.serialization import config as serialization_config
 
 from gradsan.cli import main, numpy_files
 from gradsan.cli.readers import arrays_in
@@ -170,6 +179,96 @@ def test_a_training_checkpoint_counts_its_arrays_and_not_its_numbers(scan, name)
     assert set(bad_names(file)) == {"optimizer.state.1.exp_avg", "history.loss.0", "options.queue.0"}
 
 
+class Settings(dict):
+    pass
+
+
+class Outputs(collections.OrderedDict):
+    pass
+
+
+class Losses(list):
+    pass
+
+
+@pytest.mark.parametrize("name", ["model.pt", "legacy.pth"])
+def test_subclasses_of_dict_and_list_are_read_like_plain_ones(scan, name):
+    settings = Settings(lr=0.1, scale=torch.tensor(INF))
+    settings.average = torch.tensor(NAN)
+    outputs = Outputs(logits=torch.tensor(NAN), losses=Losses([torch.ones(1), torch.tensor(NAN)]))
+    status, [file] = scan(save(name, {"settings": settings, "outputs": outputs, **tensors()}))
+    assert (status, file["error"]) == (1, None)
+    names = ["settings.__dict__.average", "settings.scale", "outputs.logits", "outputs.losses.1", "spoiled"]
+    assert bad_names(file) == names
+
+
+def test_generators_and_plain_settings_beside_healthy_tensors_are_no_fault(scan):
+    extras = [
+        *(numpy.random.default_rng(0), numpy.random.RandomState(0), torch.Generator()),
+        *(types.SimpleNamespace(activation=torch.relu), functools.partial(max, 1), re.compile("bias")),
+        *(pathlib.PurePosixPath("runs"), collections.deque(), collections.defaultdict(list)),
+    ]
+    status, [file] = scan(save("model.pt", {"extras": extras, **tensors(healthy=True)}))
+    assert (status, file["error"]) == (0, None)
+
+
+@on_ranks(2)
+def test_a_ranks_dtensors_are_read_by_a_process_that_has_no_ranks(tmp_path):
+    model = nn.Linear(2, 2)
+    model.weight.data[0] = NAN
+    torch.save(
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,))).state_dict(),
+        tmp_path / f"{dist.get_rank()}.pt",
+    )
+    dist.barrier()
+    if dist.get_rank() == 0:
+        printed = run_python(f"from gradsan.cli import main; main(['scan', '--json', {str(tmp_path)!r}])")
+        files = json.loads(printed)["files"]
+        assert [(file["numel"], bad_names(file), file["error"]) for file in files] == [
+            (3, ["weight"], None),
+            (3, [], None),
+        ]
+
+
+class Image(torch.Tensor):
+    pass
+
+
+def test_a_subclass_of_tensor_is_refused_as_such(scan):
+    status, [file] = scan(save("model.pt", torch.ones(1).as_subclass(Image)))
+    assert status == 2 and "save plain tensors" in file["error"]
+
+
+def test_every_object_appended_to_a_legacy_file_is_read(scan):
+    with open("log.pt", "wb") as file:
+        for healthy in (True, True, False):
+            SAVERS["legacy.pth"](tensors(healthy), file)
+    status, [file] = scan("log.pt")
+    assert (status, file["tensors"], bad_names(file)) == (1, 6, ["log.2.spoiled"])
+
+
+@pytest.mark.parametrize("name", ["model.pt", "arrays.npz"])
+def test_archives_in_a_row_are_not_judged_by_the_last(scan, name):
+    first = save(name, tensors()).read_bytes()
+    pathlib.Path(name).write_bytes(first + save(name, tensors(healthy=True)).read_bytes())
+    status, [file] = scan(name)
+    assert status == 2 and "in a row" in file["error"]
+
+
+def test_a_file_saved_without_checksums_is_read(scan):
+    with serialization_config.patch("save.compute_crc32", False):
+        save("model.pt", tensors())
+    assert scan("model.pt")[1][0]["bad"] == [SPOILED]
+
+
+def test_a_file_from_a_big_endian_machine_is_read_rightly(scan, monkeypatch):
+    swapped = torch.from_numpy(tensors()["spoiled"].numpy().byteswap())
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "byteorder", "big")
+        save("model.pt", {"spoiled": swapped})
+    assert scan("model.pt")[1][0]["bad"] == [SPOILED]
+
+
 def test_a_whole_pickled_model_is_read_under_its_state_dicts_names(scan):
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     model[1].running_var[0] = INF
@@ -304,6 +403,28 @@ def test_a_file_larger_than_memory_is_mapped():
         assert sum(piece.nbytes for piece in pieces) == expected and pieces[-1][-1] == 0
         os.remove(name)
     assert "from_file" not in vars(torch.UntypedStorage)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's accounting of maps")
+def test_a_file_larger_than_the_processs_memory_limit_is_read_to_its_end():
+    weights = torch.zeros(2**24)  # 64 MB
+    weights[-1] = NAN
+    for name in ("model.pt", "model.safetensors", "arrays.npz"):
+        save(name, {"w": weights})
+    printed = run_python(f"""
+import re, resource, numpy, safetensors.torch, torch, tqdm
+from gradsan.cli import main
+torch.set_num_threads(1)
+used = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+resource.setrlimit(resource.RLIMIT_DATA, (used + 48 * 2**20, -1))
+main(["scan", "--json", {os.getcwd()!r}])
+""")
+    assert [(bad_names(file), file["error"]) for file in json.loads(printed)["files"]] == [(["w"], None)] * 3
+
+
+def test_a_lack_of_memory_is_not_called_damage(scan, monkeypatch):
+    monkeypatch.setattr(safetensors, "safe_open", lambda *_, **__: bytearray(2**62))
+    assert "not enough memory" in scan(save("model.safetensors", tensors()))[1][0]["error"]
 
 
 def test_a_folder_is_searched_in_depth_in_any_letter_case_and_each_file_once(scan):

@@ -97,9 +97,8 @@ def _to_cupy(index: int, tensor: torch.Tensor) -> Any:
 def _fault_of(place: Place) -> str | None:
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "error", "gradsan", RuntimeWarning
-            )  # a fallback's warning gives its cause
+            # A fallback's warning gives its cause.
+            warnings.filterwarnings("error", "gradsan", RuntimeWarning)
             for name in place.formats:
                 _check_answers(place, name)
     except Exception as error:

@@ -4,41 +4,65 @@ Torch's restricted unpickler does the reading. Each class or function that it do
 by a Placeholder, which only keeps what it is given, so that the tensors inside are still found.
 """
 
+import importlib
+import itertools
+import logging
 import pickle
 import pickletools
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import IO, Any, ClassVar
 
 import torch
-from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
+from torch.serialization import get_safe_globals, get_unsafe_globals_in_checkpoint, safe_globals
 
 from gradsan.diagnose.nesting import leaves
 
-# Calls whose result is known to hold no array beyond what they are given.
+Arrays = Iterator[tuple[str, Iterable[Any]]]  # each array's name, and the pieces that it comes in
+
+_DTENSOR = "torch.distributed.tensor.DTensor"
 _ARRAY = ("numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct")
-_KNOWN = (
-    *_ARRAY,
-    *("numpy.core.multiarray.scalar", "numpy._core.multiarray.scalar", "numpy.dtype", "numpy.ndarray"),
-    *("pathlib.PosixPath", "pathlib.WindowsPath", "pathlib._local.PosixPath", "pathlib._local.WindowsPath"),
-    *("builtins.bytes", "builtins.frozenset", "builtins.range", "builtins.slice", "argparse.Namespace"),
-    *("datetime.date", "datetime.datetime", "datetime.timedelta", "datetime.timezone"),
-)
-# The unpickler adds items to plain dicts and lists only.
-_CONTAINERS: list[Any] = [(lambda *_: {}, "collections.defaultdict"), (lambda *_: [], "collections.deque")]
+# Calls whose result is known to hold no array beyond what they are given.
+_HARMLESS = {
+    f"{module}.{name}"
+    for module, names in {
+        "argparse": "Namespace",
+        "builtins": "bytes frozenset getattr range slice",
+        "collections": "defaultdict deque",
+        "datetime": "date datetime time timedelta timezone",
+        "decimal": "Decimal",
+        "functools": "partial",
+        "logging": "getLogger",
+        "numpy": "dtype ndarray",
+        "numpy.core.multiarray": "_reconstruct scalar",
+        "numpy._core.multiarray": "_reconstruct scalar",
+        "numpy.random._pickle": "__bit_generator_ctor __generator_ctor __randomstate_ctor",
+        "numpy.random.bit_generator": "__pyx_unpickle_SeedSequence",
+        "pathlib": "PosixPath PurePosixPath PureWindowsPath WindowsPath",
+        "pathlib._local": "PosixPath PurePosixPath PureWindowsPath WindowsPath",
+        "re": "_compile",
+        "torch._C": "Generator",
+        "types": "SimpleNamespace",
+    }.items()
+    for name in names.split()
+}
 
 
 class Placeholder:
     """Stands in for an instance of the class, or a result of the function, called `name`."""
 
     name: ClassVar[str]
+    as_container: ClassVar[Callable[[tuple[Any, ...]], Any] | None] = None  # for a kind of dict or list
     arguments: tuple[Any, ...]
     called = False
     state: Any = None
 
-    def __new__(cls, *arguments: Any) -> "Placeholder":
+    def __new__(cls, *arguments: Any) -> Any:
+        if cls.as_container:
+            return cls.as_container(arguments)
         self = super().__new__(cls)
         self.arguments = arguments
         return self
@@ -60,12 +84,41 @@ class Placeholder:
         return {**dict(enumerate(self.arguments)), **rest}
 
 
-def read_torch(path: Path, legacy: bool, mapped: bool) -> Iterator[tuple[str, Iterable[Any]]]:
-    pending, calls = [("", _load(path, legacy, mapped))], set()
+def _as_dict(arguments: tuple[Any, ...]) -> dict[str, Any]:
+    items: dict[str, Any] = OrderedDict(__args__=arguments)  # unlike a plain dict, it takes attributes
+    items["__dict__"] = vars(items)
+    return items
+
+
+def _as_list(arguments: tuple[Any, ...]) -> list[Any]:
+    return [leaf for _, leaf in leaves(arguments)]
+
+
+def read_archive(path: Path, mapped: bool) -> Arrays:
+    # Given a path, torch.load goes by its suffix; given an open file, it cannot map it.
+    mapped = mapped and path.suffix != ".safetensors"
+    with path.open("rb") as file:
+        root = _load(file, get_unsafe_globals_in_checkpoint, path if mapped else None)
+    return _arrays(root, "", path.stem)
+
+
+def read_legacy(path: Path) -> Arrays:
+    # torch.save may be called again and again on one open file, and torch.load reads one object a call.
+    with path.open("rb") as file:
+        for count in itertools.count():
+            yield from _arrays(
+                _load(file, _legacy_globals), f"{path.stem}.{count}" if count else "", path.stem
+            )
+            if not file.peek(1):
+                return
+
+
+def _arrays(root: object, prefix: str, fallback_name: str) -> Arrays:
+    pending, calls = [(prefix, root)], set()
     opened = set()  # an object may refer to itself
-    for prefix, root in pending:
-        for name, leaf in leaves(root, prefix):
-            label = name or path.stem
+    for place, contents in pending:
+        for name, leaf in leaves(contents, place):
+            label = name or fallback_name
             if isinstance(leaf, torch.Tensor) and not _is_unset_score(name, leaf):
                 yield label, _values_of(leaf)
             elif isinstance(leaf, Placeholder) and leaf not in opened:
@@ -73,7 +126,7 @@ def read_torch(path: Path, legacy: bool, mapped: bool) -> Iterator[tuple[str, It
                 if leaf.name in _ARRAY and isinstance(leaf.state[-1], bytes):
                     yield label, _numpy_values(leaf, label)
                     continue
-                if leaf.called and leaf.name not in _KNOWN:
+                if leaf.called and leaf.name not in _HARMLESS:
                     calls.add(leaf.name)
                 pending.append((name, leaf.contents()))
     if calls:
@@ -82,29 +135,59 @@ def read_torch(path: Path, legacy: bool, mapped: bool) -> Iterator[tuple[str, It
         )
 
 
-def _load(path: Path, legacy: bool, mapped: bool) -> object:
+def _load(
+    file: IO[bytes], unknown_globals: Callable[[IO[bytes]], Iterable[str]], map_from: Path | None = None
+) -> object:
+    start = file.tell()
     try:
-        names = {*_KNOWN, *(_legacy_globals(path) if legacy else get_unsafe_globals_in_checkpoint(path))}
-        names -= {name for _, name in _CONTAINERS}
-        stand_ins = [(type("Placeholder", (Placeholder,), {"name": name}), name) for name in names]
-        with warnings.catch_warnings(), safe_globals([*stand_ins, *_CONTAINERS]), path.open("rb") as file:
+        stand_ins = _stand_ins(set(unknown_globals(file)))
+        with warnings.catch_warnings(), safe_globals([(kind, kind.name) for kind in stand_ins]):
             warnings.simplefilter("ignore")
-            # Given a path, torch.load goes by its suffix.
-            mapped = mapped and path.suffix != ".safetensors"
-            return torch.load(path if mapped else file, map_location="cpu", weights_only=True, mmap=mapped)
+            while True:
+                file.seek(start)
+                torch._utils._sparse_tensors_to_validate.clear()  # a load that failed leaves its own there
+                try:
+                    return torch.load(map_from or file, "cpu", weights_only=True, mmap=bool(map_from))
+                except pickle.UnpicklingError as error:
+                    if not _turn_into_container(stand_ins, str(error)):
+                        raise
     except pickle.UnpicklingError as error:
         raise ValueError(_why_refused(str(error))) from None
+    except (TypeError, RuntimeError) as error:
+        if "Tensor subclass" not in str(error):
+            raise
+        raise ValueError(
+            "it holds a subclass of Tensor, whose code is never run; save plain tensors"
+        ) from None
 
 
-def _legacy_globals(path: Path) -> Iterator[str]:
+def _stand_ins(unknown: set[str]) -> list[type[Placeholder]]:
+    if _DTENSOR in unknown:
+        importlib.import_module("torch.distributed.tensor")  # which teaches the unpickler its classes
+        logging.getLogger("torch.distributed.device_mesh").setLevel(logging.ERROR)  # it misses its ranks
+        unknown -= {
+            f"{kind.__module__}.{kind.__qualname__}" for kind in get_safe_globals() if isinstance(kind, type)
+        }
+    return [type(name, (Placeholder,), {"name": name}) for name in unknown | _HARMLESS]
+
+
+def _turn_into_container(stand_ins: list[type[Placeholder]], refusal: str) -> bool:
+    """The unpickler adds items to plain dicts and lists only, and names any other class that needs it."""
+    for kind in stand_ins:
+        if f"but got {kind}" in refusal and not kind.as_container:
+            kind.as_container = _as_dict if "SETITEM" in refusal else _as_list
+            return True
+    return False
+
+
+def _legacy_globals(file: IO[bytes]) -> Iterator[str]:
     """Such a file starts with four pickles: a magic number, a version, facts of the system, the object."""
-    with path.open("rb") as file:
-        try:
-            for code, argument, _ in (op for _ in range(4) for op in pickletools.genops(file)):
-                if code.name == "GLOBAL":
-                    yield str(argument).replace("__builtin__ ", "builtins ").replace(" ", ".")
-        except ValueError as error:
-            raise EOFError(error) from None
+    try:
+        for code, argument, _ in (op for _ in range(4) for op in pickletools.genops(file)):
+            if code.name == "GLOBAL":
+                yield str(argument).replace("__builtin__ ", "builtins ").replace(" ", ".")
+    except ValueError as error:
+        raise EOFError(error) from None
 
 
 def _why_refused(message: str) -> str:

@@ -3,21 +3,16 @@
 import contextlib
 import mmap
 import sys
+import warnings
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from gradsan.cli.pickled import read_torch
-
-Arrays = Iterator[tuple[str, Iterable[Any]]]  # each array's name, and the pieces that it comes in
+from gradsan.cli.pickled import Arrays, read_archive, read_legacy
 
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
-_NO_RESERVE = getattr(
-    mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0
-)  # named from Python 3.13
 
 
 def arrays_in(path: Path) -> Arrays:
@@ -32,7 +27,7 @@ def arrays_in(path: Path) -> Arrays:
     if head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return _read_zip(path)
     if head.startswith(b"\x80") and _LEGACY_MAGIC in head:
-        return read_torch(path, legacy=True, mapped=False)
+        return read_legacy(path)
     if head[8:9] == b"{":
         return _read_safetensors(path)
     if head.startswith(b"version https://git-lfs"):
@@ -43,13 +38,13 @@ def arrays_in(path: Path) -> Arrays:
 def _read_zip(path: Path) -> Arrays:
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
+    if min((member.header_offset for member in members), default=0) > 0:  # zipfile sees only the last
+        raise ValueError("it is several zip archives in a row; save each to a file of its own")
     if any(member.filename.endswith("/constants.pkl") for member in members):
         raise ValueError("it is TorchScript, which is code; save the model's state_dict() and scan that")
     if any(member.filename.endswith("/data.pkl") for member in members):
-        # Torch would map the bytes of a compressed member as though they were its values.
-        stored = all(member.compress_type == zipfile.ZIP_STORED for member in members)
-        with _maps_of_any_size():
-            yield from read_torch(path, legacy=False, mapped=stored)
+        with _read_only_maps():
+            yield from read_archive(path, mapped=_can_be_mapped(members))
     elif all(member.filename.lower().endswith(".npy") for member in members):
         from gradsan.cli.numpy_files import read_npz
 
@@ -58,25 +53,35 @@ def _read_zip(path: Path) -> Arrays:
         raise ValueError("it is a zip archive, but not one of torch.save or numpy.savez; unpack it")
 
 
+def _can_be_mapped(members: list[zipfile.ZipInfo]) -> bool:
+    """Torch would take a compressed member's bytes for its values, and swap another byte order's in place."""
+    # The length tells "big" from "little". zipfile cannot read a member that torch saved with no checksum.
+    order = next((m.file_size for m in members if m.filename.endswith("/byteorder")), len("little"))
+    return order == len(sys.byteorder) and all(m.compress_type == zipfile.ZIP_STORED for m in members)
+
+
 def _read_safetensors(path: Path) -> Arrays:
     from safetensors import safe_open
 
-    with _maps_of_any_size(), safe_open(path, framework="pt") as file:
+    with _read_only_maps(), safe_open(path, framework="pt") as file:
         for name in file.offset_keys():
             yield name, [file.get_tensor(name)]
 
 
 @contextlib.contextmanager
-def _maps_of_any_size() -> Iterator[None]:
-    """Has torch.load and safetensors map files without reserving memory for a copy.
+def _read_only_maps() -> Iterator[None]:
+    """Has torch.load and safetensors map files for reading only.
 
-    Both map through UntypedStorage.from_file, which Linux refuses for a file larger than memory.
+    Both map through UntypedStorage.from_file, whose map can be written to. That counts as memory, so
+    Linux refuses it for a file larger than the machine's memory or the process's limit.
     """
 
     def from_file(filename: str, shared: bool = False, nbytes: int = 0) -> torch.UntypedStorage:
         with open(filename, "rb") as file:
-            mapping = mmap.mmap(file.fileno(), nbytes, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-        return torch.frombuffer(mapping, dtype=torch.uint8).untyped_storage()
+            mapping = mmap.mmap(file.fileno(), nbytes, access=mmap.ACCESS_READ)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given buffer is not writable")
+            return torch.frombuffer(mapping, dtype=torch.uint8).untyped_storage()
 
     torch.UntypedStorage.from_file = staticmethod(from_file)  # type: ignore[method-assign]
     try:

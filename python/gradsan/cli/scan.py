@@ -39,10 +39,8 @@ def scan_paths(paths: Sequence[str], as_json: bool) -> int:
     with _progress_bar(sum(file.stat().st_size for file in files)) as advance:
         results += [scan_file(file, advance) for file in files]
 
-    unreadable, bad = (
-        sum(bool(result.error) for result in results),
-        sum(bool(result.bad) for result in results),
-    )
+    unreadable = sum(bool(result.error) for result in results)
+    bad = sum(bool(result.bad) for result in results)
     status = 2 if unreadable else 1 if bad else 0
     if as_json:
         print(json.dumps({"status": status, "files": [asdict(result) for result in results]}, indent=1))
@@ -54,7 +52,7 @@ def scan_paths(paths: Sequence[str], as_json: bool) -> int:
     return status
 
 
-def scan_file(path: Path, advance: Callable[[int], object] = int) -> Findings:
+def scan_file(path: Path, advance: Callable[[int], object] = lambda _: None) -> Findings:
     findings = Findings(str(path))
     try:
         for name, pieces in arrays_in(path):
@@ -78,6 +76,8 @@ def scan_file(path: Path, advance: Callable[[int], object] = int) -> Findings:
 def _explain(error: Exception) -> str:
     if isinstance(error, ImportError):
         return f"reading it needs {error.name}: install that, or gradsan's `cli` extra"
+    if isinstance(error, MemoryError) or "allocate memory" in str(error):
+        return "there is not enough memory or address space to read it"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
     if type(error) in (TypeError, ValueError):
@@ -106,7 +106,7 @@ def _print(result: Findings) -> None:
 def _progress_bar(total_bytes: int) -> Iterator[Callable[[int], object]]:
     """Gives a function to call with each amount read. It shows only on a terminal, and only given tqdm."""
     if importlib.util.find_spec("tqdm") is None:
-        yield int
+        yield lambda _: None
         return
     from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 
