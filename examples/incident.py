@@ -1,6 +1,8 @@
 """Trains through three bad batches, then prints and draws what the guard knew at the last one.
 
-python examples/incident.py [PICTURE]
+    python examples/incident.py [PICTURE]
+
+The data are the UCI handwritten digits (E. Alpaydin and C. Kaynak), which come with scikit-learn.
 """
 
 import math

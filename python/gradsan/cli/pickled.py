@@ -1,11 +1,10 @@
-"""Reads torch.save files without importing or calling anything that they name.
+"""Loads what torch.save wrote, without importing or calling anything that it names.
 
 Torch's restricted unpickler does the reading. Each class or function that it does not know is replaced
 by a Placeholder, which only keeps what it is given, so that the tensors inside are still found.
 """
 
 import importlib
-import itertools
 import logging
 import pickle
 import pickletools
@@ -17,16 +16,13 @@ from pathlib import Path
 from typing import IO, Any, ClassVar
 
 import torch
-from torch.serialization import get_safe_globals, get_unsafe_globals_in_checkpoint, safe_globals
+from torch.serialization import get_safe_globals, safe_globals
 
 from gradsan.diagnose.nesting import leaves
 
-Arrays = Iterator[tuple[str, Iterable[Any]]]  # each array's name, and the pieces that it comes in
-
 _DTENSOR = "torch.distributed.tensor.DTensor"
-_ARRAY = ("numpy.core.multiarray._reconstruct", "numpy._core.multiarray._reconstruct")
 # Calls whose result is known to hold no array beyond what they are given.
-_HARMLESS = {
+HARMLESS = {
     f"{module}.{name}"
     for module, names in {
         "argparse": "Namespace",
@@ -94,50 +90,10 @@ def _as_list(arguments: tuple[Any, ...]) -> list[Any]:
     return [leaf for _, leaf in leaves(arguments)]
 
 
-def read_archive(path: Path, mapped: bool) -> Arrays:
-    # Given a path, torch.load goes by its suffix; given an open file, it cannot map it.
-    mapped = mapped and path.suffix != ".safetensors"
-    with path.open("rb") as file:
-        root = _load(file, get_unsafe_globals_in_checkpoint, path if mapped else None)
-    return _arrays(root, "", path.stem)
-
-
-def read_legacy(path: Path) -> Arrays:
-    # torch.save may be called again and again on one open file, and torch.load reads one object a call.
-    with path.open("rb") as file:
-        for count in itertools.count():
-            yield from _arrays(
-                _load(file, _legacy_globals), f"{path.stem}.{count}" if count else "", path.stem
-            )
-            if not file.peek(1):
-                return
-
-
-def _arrays(root: object, prefix: str, fallback_name: str) -> Arrays:
-    pending, calls = [(prefix, root)], set()
-    opened = set()  # an object may refer to itself
-    for place, contents in pending:
-        for name, leaf in leaves(contents, place):
-            label = name or fallback_name
-            if isinstance(leaf, torch.Tensor) and not _is_unset_score(name, leaf):
-                yield label, _values_of(leaf)
-            elif isinstance(leaf, Placeholder) and leaf not in opened:
-                opened.add(leaf)
-                if leaf.name in _ARRAY and isinstance(leaf.state[-1], bytes):
-                    yield label, _numpy_values(leaf, label)
-                    continue
-                if leaf.called and leaf.name not in _HARMLESS:
-                    calls.add(leaf.name)
-                pending.append((name, leaf.contents()))
-    if calls:
-        raise ValueError(
-            f"a part of it is made by pickled code, which is never run: {', '.join(sorted(calls))}"
-        )
-
-
-def _load(
+def load(
     file: IO[bytes], unknown_globals: Callable[[IO[bytes]], Iterable[str]], map_from: Path | None = None
 ) -> object:
+    """The object at the file's position. `unknown_globals` lists what may need a Placeholder."""
     start = file.tell()
     try:
         stand_ins = _stand_ins(set(unknown_globals(file)))
@@ -168,7 +124,7 @@ def _stand_ins(unknown: set[str]) -> list[type[Placeholder]]:
         unknown -= {
             f"{kind.__module__}.{kind.__qualname__}" for kind in get_safe_globals() if isinstance(kind, type)
         }
-    return [type(name, (Placeholder,), {"name": name}) for name in unknown | _HARMLESS]
+    return [type(name, (Placeholder,), {"name": name}) for name in unknown | HARMLESS]
 
 
 def _turn_into_container(stand_ins: list[type[Placeholder]], refusal: str) -> bool:
@@ -180,7 +136,7 @@ def _turn_into_container(stand_ins: list[type[Placeholder]], refusal: str) -> bo
     return False
 
 
-def _legacy_globals(file: IO[bytes]) -> Iterator[str]:
+def legacy_globals(file: IO[bytes]) -> Iterator[str]:
     """Such a file starts with four pickles: a magic number, a version, facts of the system, the object."""
     try:
         for code, argument, _ in (op for _ in range(4) for op in pickletools.genops(file)):
@@ -197,25 +153,3 @@ def _why_refused(message: str) -> str:
     if "Unsupported operand" in message:
         return "it is damaged, or was saved with a pickle_protocol above 3, which torch cannot load safely"
     return "it holds objects that cannot be loaded without running pickled code; save a state_dict()"
-
-
-def _values_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    if tensor.is_nested:
-        yield from tensor.unbind()
-    else:
-        yield tensor.dequantize() if tensor.is_quantized else tensor
-
-
-def _is_unset_score(name: str, tensor: torch.Tensor) -> bool:
-    """Lightning's callbacks keep "no best score yet" as a tensor of Inf, in every healthy checkpoint."""
-    is_score = name.startswith("callbacks.") and name.endswith((".kth_value", ".best_score"))
-    return is_score and tensor.ndim == 0 and bool(tensor.isinf())
-
-
-def _numpy_values(array: Placeholder, name: str) -> Iterator[Any]:
-    *_, dtype, _is_fortran, data = array.state
-    code, byte_order = dtype.arguments[0], dtype.state[1]
-    if not code.startswith(tuple("biuSUmM")):  # these, such as a random state, need no NumPy
-        from gradsan.cli.numpy_files import from_pickled
-
-        yield from from_pickled(code, byte_order, data, name)

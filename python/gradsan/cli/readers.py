@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from gradsan.cli.pickled import Arrays, read_archive, read_legacy
+from gradsan.cli.torch_files import Arrays, read_archive, read_legacy
 
 _LEGACY_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from gradsan.names import join
+
 _PLAIN = (int, float, complex, str, bytes, type(None))
 
 
@@ -17,9 +19,5 @@ def leaves(root: object, name: str = "") -> Iterator[tuple[str, Any]]:
         elif id(value) not in entered:  # a container may hold itself
             entered.add(id(value))
             items: Iterable[Any] = value.items() if isinstance(value, Mapping) else enumerate(value)
-            inside = [(join(name, key), item) for key, item in items if not isinstance(item, _PLAIN)]
+            inside = [(join(name, str(key)), item) for key, item in items if not isinstance(item, _PLAIN)]
             pending += reversed(inside)
-
-
-def join(name: str, key: object) -> str:
-    return f"{name}.{key}" if name else str(key)

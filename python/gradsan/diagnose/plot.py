@@ -70,11 +70,8 @@ def _draw_layers(axes: Axes, incident: Incident) -> None:
     named = set(incident.bad)
     blamed = [bool(tensor.nonfinite) or tensor.name in named for tensor in tensors]
     low, high = _span(tensor.norm for tensor in tensors)
-    note = (
-        "; red holds NaN or Inf"
-        if any(t.nonfinite for t in tensors)
-        else "; red are the largest" * any(blamed)
-    )
+    spoiled = [place for place, tensor in enumerate(tensors) if tensor.nonfinite]
+    note = "; red holds NaN or Inf" if spoiled else "; red are the largest" if any(blamed) else ""
     axes.set(title="Gradient norm by layer", xlabel=f"norm of the finite values{note}", xscale="log")
     axes.set(xlim=(low, high), ylim=(max(len(tensors), 1) - 0.5, -0.5))
     width = min(12, max(0.5, 190 / max(len(tensors), 1)))  # points
@@ -82,7 +79,6 @@ def _draw_layers(axes: Axes, incident: Incident) -> None:
     norms = [min(max(low, tensor.norm), high) for tensor in tensors]
     axes.hlines(range(len(tensors)), low, norms, [BAD if bad else GOOD for bad in blamed], linewidth=width)
     # A band as well, since a tensor that is all NaN has no norm to draw.
-    spoiled = [place for place, tensor in enumerate(tensors) if tensor.nonfinite]
     axes.hlines(spoiled, low, high, BAD, alpha=0.3, linewidth=max(width, 2))
 
     # Where not all labels fit, the blamed come first, and of those the largest.

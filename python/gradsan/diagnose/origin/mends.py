@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from .sources import SOFTMAX, Source
+from .sources import Source
 from .tracer import Finding
 
 # By the operation's name, without its namespace or the underscore of an in-place variant.
@@ -56,7 +56,6 @@ def mend(finding: Finding, cause: str | None) -> str:
 
 
 def _by_source(source: Source) -> str | None:
-    site = source.site
     if source.phase == "input":
         return "Repair or drop such samples where they are loaded. gradsan.scan(tensor) checks one."
     if source.phase == "weights":
@@ -68,7 +67,7 @@ def _by_source(source: Source) -> str | None:
             "No torch operation wrote it. Either the memory is read before it is filled, or the value comes "
             "from code that torch cannot see, such as NumPy or a Triton kernel."
         )
-    if source.mask and SOFTMAX.search(site.node or site.op):
+    if source.mask and source.site.is_softmax:
         return (
             "A row is masked everywhere, so its softmax is 0 / 0. Leave one position of each row unmasked, "
             "or mask with torch.finfo(dtype).min in place of -inf."

@@ -73,9 +73,8 @@ class Shadow:
             widen = self._float64 and value in FLOATS
             return (torch.complex128 if value.is_complex else torch.float64) if widen else value
         if isinstance(value, torch.device):
-            return (
-                value if self._float64 and value.type != "mps" else torch.device("cpu")
-            )  # MPS has no float64
+            stays = self._float64 and value.type != "mps"  # which has no float64
+            return value if stays else torch.device("cpu")
         if not isinstance(value, Tensor):
             return value
         view = self._wide_view(value)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import sys
 from pathlib import Path
 from types import FrameType
@@ -12,6 +13,8 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+
+from .result import Phase
 
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -38,6 +41,14 @@ class Site(NamedTuple):
     module: str | None
     node: str | None = None  # for a backward operation, what it is the backward of
     backward_line: Line | None = None  # its own line, in a hook or a custom backward
+
+    @property
+    def phase(self) -> Phase:
+        return "backward" if self.node else "forward"
+
+    @property
+    def is_softmax(self) -> bool:
+        return bool(re.search("softmax|attention|logsumexp", self.node or self.op, re.IGNORECASE))
 
 
 class Locator:
