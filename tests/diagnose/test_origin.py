@@ -130,6 +130,59 @@ def test_batch_converted_inside_loss_fn_is_an_input():
     assert explain(lambda w: w * torch.from_numpy(batch)).phase == "input"
 
 
+def test_numbers_collected_with_item_keep_their_origin():
+    origin = explain(lambda w: torch.tensor([part.item() for part in w.sqrt()]) * w)
+    assert (origin.phase, origin.op, origin.cause) == ("forward", "aten.sqrt", "math")
+
+
+@pytest.mark.parametrize(
+    "round_trip",
+    [
+        lambda h: torch.tensor([h[0], h[2]] * 2),
+        lambda h: torch.tensor(h.tolist()),
+        lambda h: torch.from_numpy(h.numpy() * 2),
+    ],
+    ids=["tensors", "list", "numpy"],
+)
+def test_value_that_may_have_come_back_from_python_is_not_blamed_on_the_data(round_trip):
+    origin = explain(lambda w: round_trip(w.detach().sqrt()) * w)
+    assert (origin.phase, origin.lineno, origin.cause) == (
+        "forward",
+        round_trip.__code__.co_firstlineno,
+        None,
+    )
+    assert "w.detach().sqrt()" in str(origin).partition("\n  suspect")[2]
+
+
+def test_batch_converted_after_a_mask_was_made_is_still_an_input():
+    batch = [1, NAN, 2, 3]
+    assert (
+        explain(lambda w: w.abs().log().masked_fill(w == 0, -INF).exp() * torch.tensor(batch)).cause == "data"
+    )
+
+
+def test_line_is_the_callers_and_not_that_of_a_tensor_subclass():
+    class Image(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return super().__torch_function__(func, types, args, kwargs)
+
+    assert ".log()" in code(explain(lambda w: w.as_subclass(Image).log()))
+
+
+def test_text_says_when_no_backward_pass_ran():
+    assert "detached" in str(explain(lambda w: w.abs().sqrt().detach()))
+    assert "detached" not in str(explain(lambda w: w))
+
+
+def test_loss_whose_backward_has_run_is_refused_with_the_remedy():
+    model = nn.Linear(2, 1)
+    loss = model(torch.ones(2)).square().sum()
+    loss.backward()
+    with pytest.raises(ValueError, match="whole forward pass"):
+        gradsan.find_origin(lambda: loss, model)
+
+
 def test_untouched_tensor_returned_as_the_loss_is_an_input():
     loss = torch.tensor(NAN)
     assert gradsan.find_origin(lambda: loss, nn.Identity()).phase == "input"

@@ -1,5 +1,6 @@
 """A replay leaves the program as it found it."""
 
+import collections
 import copy
 import pickle
 import random
@@ -32,11 +33,14 @@ class Restless(nn.Module):
         self.register_buffer("average", torch.zeros(4))
         self.register_buffer("history", torch.zeros(1))
         self.calls = 0
-        self.outputs = []
+        self.outputs, self.cache, self.recent, self.sizes = [], {}, collections.deque([0], 2), set()
 
     def forward(self, ids):
         self.calls += 1
         self.outputs.append(ids)
+        self.cache[ids] = ids
+        self.recent.append(1)
+        self.sizes.add(len(ids))
         self.gain.data = self.gain.data.clamp(max=2)
         h = self.layers(self.embed(ids)) * self.gain + random.random() + np.random.rand()
         self.average = 0.9 * self.average + h.detach().mean(0)
@@ -54,7 +58,7 @@ def snapshot(model):
         "gradients": [t.grad.tolist() for t in tensors if t.grad is not None],
         "modes": [module.training for module in model.modules()],
         "calls": model.calls,
-        "outputs": len(model.outputs),
+        "containers": [list(each) for each in (model.outputs, model.cache, model.recent, model.sizes)],
         "random": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
         "flags": (torch.is_grad_enabled(), torch.get_default_dtype(), torch.backends.mkldnn.enabled),
     }
@@ -129,6 +133,23 @@ def test_optimizer_that_steps_during_backward_does_not_step():
     assert not calls
     model(torch.ones(4)).sum().backward()
     assert len(calls) == 1
+
+
+def test_whole_training_step_is_refused_before_it_changes_the_optimizer():
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def training_step():
+        loss = model(torch.ones(4)).sum()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    with pytest.raises(ValueError, match="steps the model's optimizer"):
+        gradsan.find_origin(training_step, model)
+    assert not optimizer.state
+    training_step()
+    assert optimizer.state[model.weight]["step"] == 1
 
 
 def test_result_keeps_no_tensor_alive_and_survives_pickling():

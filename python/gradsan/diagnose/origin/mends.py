@@ -62,6 +62,11 @@ def _by_source(source: Source) -> str | None:
         return (
             "An earlier step or the checkpoint broke it. Go back to a checkpoint that `gradsan scan` passes."
         )
+    if source.suspect:
+        return (
+            "It may be the suspect's value, which cannot be followed through a list or an array. To be sure, "
+            "keep it in torch: torch.stack joins tensors."
+        )
     if source.unseen:
         return (
             "No torch operation wrote it. Either the memory is read before it is filled, or the value comes "

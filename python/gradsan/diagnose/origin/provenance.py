@@ -69,12 +69,12 @@ class Provenance:
             if isinstance(tensor, nn.Parameter):
                 self._parameters.add(memory)
 
-    def note_escape(self, number: complex, source: Source) -> None:
+    def note_escape(self, number: float, source: Source) -> None:
         """A non-finite number has left for Python, through `item()`."""
         self._escaped[repr(number)] = source
 
-    def escaped_as(self, numbers: Iterable[complex]) -> Source | None:
-        """The source of the first of these numbers that is one of those, coming back."""
+    def escaped_as(self, numbers: Iterable[float]) -> Source | None:
+        """The source of the first of these numbers that has left that way."""
         return next(filter(None, (self._escaped.get(repr(number)) for number in numbers)), None)
 
     def label(self, source: Source) -> int:

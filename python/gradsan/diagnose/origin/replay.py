@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradsan.names import tensor_names
@@ -45,7 +47,8 @@ def replay(
 
         first_node = torch._C._autograd._get_sequence_nr()
         with _Mode(undo, observer):
-            loss = _checked(loss_fn())
+            with register_optimizer_step_pre_hook(partial(_refuse_step, weights.values())):
+                loss = _checked(loss_fn())
             if loss.requires_grad:
                 _backward(loss, undo, first_node)
 
@@ -68,6 +71,12 @@ def _set_up_torch(undo: Undo) -> None:
     # Within the caller's autocast block, cached casts of the weights would pass for inputs.
     torch.clear_autocast_cache()
     undo.callback(torch.clear_autocast_cache)
+
+
+def _refuse_step(weights: Iterable[Tensor], optimizer: Optimizer, *_: object) -> None:
+    """A step would leave new state in the optimizer."""
+    if not set(weights).isdisjoint(weight for group in optimizer.param_groups for weight in group["params"]):
+        raise ValueError("loss_fn steps the model's optimizer: it must only compute the loss and return it")
 
 
 def _checked(loss: object) -> Tensor:
@@ -93,8 +102,16 @@ def _backward(loss: Tensor, undo: Undo, first_node: int) -> None:
                 nodes.append(parent)
     if loss.is_leaf:
         undo.save_gradient(loss)
-    with torch._C._DisableAutocast():
-        loss.backward(retain_graph=any(node._sequence_nr() < first_node for node in nodes))
+    try:
+        with torch._C._DisableAutocast():
+            loss.backward(retain_graph=any(node._sequence_nr() < first_node for node in nodes))
+    except RuntimeError as error:
+        if "through the graph a second time" not in str(error):
+            raise
+        raise ValueError(
+            "a backward pass has already used the loss's graph: loss_fn must run the whole forward pass "
+            "itself, and must not call backward"
+        ) from None
 
 
 class _Mode(TorchDispatchMode):

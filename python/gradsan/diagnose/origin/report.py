@@ -16,8 +16,13 @@ from .tracer import Finding
 _MOST_INPUTS = 4
 
 
-def describe_finite(replays: int, had_rng: bool) -> Origin:
+def describe_finite(replays: int, had_rng: bool, had_gradients: bool) -> Origin:
     leads = [
+        *(
+            []
+            if had_gradients
+            else ["the backward pass, which never ran: the loss is detached from the weights"]
+        ),
         "another batch: loss_fn must use the very one that failed",
         "other weights: replay before the optimizer steps again",
         *([] if had_rng else ["other random numbers: pass rng=, from gradsan.rng_state() before that step"]),
@@ -52,6 +57,7 @@ def describe_source(source: Source, **more_rows: list[str]) -> str:
         "inputs": inputs,
         "output" if source.inputs else "tensor": [_figures(source.output)],
         "mask": _line(source.mask.site.line) if source.mask else [],
+        "suspect": _line(source.suspect.site.line) if source.suspect else [],
         **more_rows,
     }
     lines = [_headline(source)]
@@ -66,6 +72,10 @@ def _headline(source: Source) -> str:
     if source.phase in ("input", "weights"):
         tensor = source.name or ("an input" if source.phase == "input" else "a weight outside the model")
         return f"{kind} came in with {tensor}, first read by {site.op}{_within(site)}."
+    if source.suspect:
+        return (
+            f"{kind} came from Python or NumPy{_within(site)}, after {source.suspect.site.op} had made one."
+        )
     if source.unseen:
         return f"{kind} was found in memory from {site.op}{_within(site)}."
     during = f"the backward pass ({site.node})" if site.node else "the forward pass"

@@ -19,7 +19,7 @@ from .rng import RngState, rng_state
 from .shadow import Shadow, generic_kernels
 from .sources import Source
 from .tracer import Finding, Tracer
-from .undo import Attributes
+from .undo import Attributes, Containers
 
 logger = logging.getLogger("gradsan")
 
@@ -29,23 +29,24 @@ REPLAYS = 3  # identical ones, to catch a fault that comes and goes
 def search(loss_fn: Callable[[], Tensor], model: nn.Module, rng: RngState | None) -> Origin:
     _check_arguments(loss_fn, model, rng)
     start = rng or rng_state()
-    attributes = Attributes(model)
+    attributes, containers = Attributes(model), Containers(model)
     try:
         for done in range(1, REPLAYS + 1):
-            if finding := trace(loss_fn, model, start):
+            tracer = Tracer(model)
+            if finding := _trace(loss_fn, model, start, tracer):
                 failures = 1 + sum(replay(loss_fn, model, start, _Check()) for _ in range(done, REPLAYS))
                 if failures < REPLAYS:
                     return describe(
                         finding, "intermittent", f"{failures} of {REPLAYS} identical replays failed"
                     )
                 return describe(finding, *_cause(finding.source, loss_fn, model, start))
-        return describe_finite(REPLAYS, had_rng=rng is not None)
+        return describe_finite(REPLAYS, had_rng=rng is not None, had_gradients=tracer.saw_gradients)
     finally:
         attributes.restore()
+        containers.restore()
 
 
-def trace(loss_fn: Callable[[], Tensor], model: nn.Module, rng: RngState) -> Finding | None:
-    tracer = Tracer(model)
+def _trace(loss_fn: Callable[[], Tensor], model: nn.Module, rng: RngState, tracer: Tracer) -> Finding | None:
     try:
         return replay(loss_fn, model, rng, tracer)
     except Exception:
@@ -75,7 +76,7 @@ def _cause(
     def still_fails(float64: bool) -> bool | None:
         try:
             with generic_kernels():
-                return replay(loss_fn, model, rng, Shadow(float64))
+                return replay(loss_fn, model, rng, Shadow(float64=float64))
         except Exception:  # out of memory, most likely; the origin is still worth having
             return None
 

@@ -96,7 +96,8 @@ class Locator:
             filename, function = code.co_filename, code.co_name
             if function == "_engine_run_backward":
                 break
-            if line is None and _is_users(filename):
+            # A subclass's `__torch_function__` lies between every operation and the line that asked for it.
+            if line is None and _is_users(filename) and function != "__torch_function__":
                 line = Line(filename, frame.f_lineno)
             if module is None and function in ("forward", "_call_impl"):
                 owner = frame.f_locals.get("self")

@@ -44,6 +44,7 @@ class Source:
     mask: Source | None = None  # the constant that this operation turned into NaN
     name: str | None = None  # of the weight or buffer
     unseen: bool = False  # no operation wrote it: it was left in new memory, or came from outside torch
+    suspect: Source | None = None  # for an unseen one, an earlier value that it may have been made from
 
     @property
     def rank(self) -> tuple[bool, int]:

@@ -6,7 +6,7 @@ So every output is scanned, and each bad element is labelled with its source.
 
 from __future__ import annotations
 
-import cmath
+import math
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -33,6 +33,7 @@ class Tracer:
         self._locator = Locator(module_names(model))
         self._provenance = Provenance(tensor_names(model))
         self._latest: Tensor | None = None
+        self.saw_gradients = False
 
     def run(self, call: Call) -> Any:
         site = self._locator.locate(call.traits.name)
@@ -62,15 +63,27 @@ class Tracer:
         return result
 
     def _lift(self, tensor: Tensor, site: Site) -> None:
-        """`torch.tensor` and `from_numpy` bring in data, or else a literal or a custom function's result."""
-        if tensor.dim() and not site.node and not function_caller():
-            return
-        self._provenance.note_birth(tensor, site)
-        if not tensor.dim() and is_nonfinite_number(value := tensor.item()):
-            literal = Source(site, site.phase, Figures.of(tensor), constant=cmath.isinf(value))
-            self._provenance.write(
-                tensor, self._provenance.label(self._provenance.escaped_as([value]) or literal)
-            )
+        """`torch.tensor` and `from_numpy` bring in data, a literal, or something that the step computed."""
+        source = self._lifted_source(tensor, site)
+        if source or not tensor.dim() or site.node or function_caller():  # which is then no data
+            self._provenance.note_birth(tensor, site)
+        if source:
+            self._provenance.write(tensor, self._provenance.label(source))
+
+    def _lifted_source(self, tensor: Tensor, site: Site) -> Source | None:
+        if (stats := scan(tensor)).finite:
+            return None
+        counts = {math.nan: stats.nan, math.inf: stats.posinf, -math.inf: stats.neginf}
+        if escaped := self._provenance.escaped_as(number for number, count in counts.items() if count):
+            return escaped
+        if not tensor.dim():
+            return Source(site, site.phase, Figures.of(tensor), constant=not stats.nan)
+        # `tolist()` and `numpy()` run no operation, so a value that left that way can only be suspected.
+        for earlier in reversed(self._provenance.sources):
+            computed = earlier.phase == "forward" and not earlier.constant
+            if computed and bool(earlier.output.stats.nan) == bool(stats.nan):
+                return Source(site, site.phase, Figures.of(tensor), unseen=True, suspect=earlier)
+        return None
 
     def _first(self, tensor: Tensor) -> Source:
         return min(self._provenance.owners(tensor, tensor), key=lambda source: source.rank)
@@ -84,6 +97,7 @@ class Tracer:
 
     def judge(self, ends: Ends) -> Finding | None:
         """The origin of whatever is non-finite among the loss and the gradients."""
+        self.saw_gradients = len(ends) > 1
         bad = [(name, end) for name, end in ends if not scan(end).finite]
         if not bad:
             return None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 from weakref import WeakSet
@@ -11,6 +13,8 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from .calls import Call, is_plain
+
+_CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict)
 
 
 class Undo(ExitStack):
@@ -89,13 +93,8 @@ class Attributes:
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = [[(table, dict(table)) for table in _tables(module)] for module in model.modules()]
-        # Training steps and metrics append their results to lists.
-        values = (value for module in model.modules() for value in vars(module).values())
-        self._lists = [(value, value.copy()) for value in values if type(value) is list]
 
     def restore(self) -> None:
-        for value, saved in self._lists:
-            value[:] = saved
         for tables in self._modules:
             _refill(tables)
 
@@ -104,6 +103,22 @@ class Attributes:
         for tables in self._modules:
             if any(_has_rebound(table, saved) for table, saved in tables):
                 _refill(tables)
+
+
+class Containers:
+    """The lists, dicts and sets among a model's attributes, in which it keeps caches and results."""
+
+    def __init__(self, model: nn.Module) -> None:
+        values: Iterable[Any] = (value for module in model.modules() for value in vars(module).values())
+        self._saved = [(value, value.copy()) for value in values if type(value) in _CONTAINERS]
+
+    def restore(self) -> None:
+        for value, saved in self._saved:
+            if isinstance(value, dict):
+                _refill([(value, saved)])
+            else:
+                value.clear()
+                (value.update if isinstance(value, set) else value.extend)(saved)
 
 
 def _tables(module: nn.Module) -> list[dict[str, Any]]:
@@ -123,6 +138,6 @@ def _essentials(table: dict[str, Any]) -> dict[str, int]:
 
 def _refill(tables: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
     for table, saved in tables:
-        if list(table) != list(saved):
+        if list(map(id, table)) != list(map(id, saved)):  # keys may be tensors, which do not compare
             table.clear()
         table.update(saved)
