@@ -1,13 +1,9 @@
 """One rank replays while the other does not, so any collective that a replay started would show."""
 
-import datetime
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.distributed as dist
+from launcher import on_ranks
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -15,7 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 import gradsan
 
 
-def train(rank, **options):
+@pytest.mark.parametrize(
+    "options", [{}, {"find_unused_parameters": True, "gradient_as_bucket_view": True}, {"static_graph": True}]
+)
+@on_ranks(2)
+def test_one_rank_replays_alone_and_training_goes_on(options):
+    rank = dist.get_rank()
     torch.manual_seed(0)
     inner = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Linear(2, 1))
     model = DistributedDataParallel(inner, **options)
@@ -43,7 +44,8 @@ def train(rank, **options):
         torch.testing.assert_close(both, [6 * (inner[2].bias.detach() + 0.5)] * 2)
 
 
-def refusals():
+@on_ranks(2)
+def test_what_needs_the_other_rank_is_refused():
     def loss_fn():
         total = torch.ones(())
         dist.all_reduce(total)
@@ -55,30 +57,8 @@ def refusals():
     with pytest.raises(ValueError, match="sharded"):
         gradsan.find_origin(lambda: sharded(torch.ones(2)).sum(), sharded)
 
+
+@on_ranks(2)
+def test_sync_batch_norm_uses_this_ranks_batch():
     norm = nn.SyncBatchNorm(2)  # it would refuse CPU tensors, were it to reach for the other rank
     assert not gradsan.find_origin(lambda: norm(torch.randn(3, 2)).sum(), norm).found
-
-
-def test_one_rank_replays_alone_and_training_goes_on(tmp_path):
-    command = [sys.executable, __file__, str(tmp_path / "store")]
-    ranks = [subprocess.Popen([*command, str(rank)], stderr=subprocess.PIPE, text=True) for rank in (0, 1)]
-    try:
-        for rank in ranks:
-            _, errors = rank.communicate(timeout=120)
-            assert rank.returncode == 0, errors
-    finally:
-        for rank in ranks:
-            rank.kill()
-
-
-if __name__ == "__main__":
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    store, rank = dist.FileStore(sys.argv[1], 2), int(sys.argv[2])
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=2, timeout=datetime.timedelta(seconds=60)
-    )
-    train(rank)
-    train(rank, find_unused_parameters=True, gradient_as_bucket_view=True)
-    train(rank, static_graph=True)
-    refusals()
-    dist.destroy_process_group()
