@@ -1,6 +1,7 @@
 """The incident: its file, its text, its picture, and the folder that a run keeps."""
 
 import copy
+import enum
 import errno
 import io
 import json
@@ -81,6 +82,12 @@ def test_objects_among_the_notes_leave_only_their_type():
     assert "<list>" in str(kept["looped"])
 
 
+def test_a_subclass_of_str_among_the_notes_is_kept_as_plain_text():
+    split = enum.Enum("Split", {"TRAIN": "train"}, type=str)
+    incident = pickle.loads(pickle.dumps(Incident(1, "loss", notes={"split": split.TRAIN})))
+    assert type(incident.notes["split"]) is str and "split=train" in str(incident)
+
+
 def test_optimizer_settings_leave_out_the_parameters():
     optimizer = torch.optim.Adam(nn.Linear(1, 1).named_parameters(), lr=torch.tensor(0.5))
     [group] = optimizer_settings([optimizer])
@@ -110,6 +117,12 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, old, new, cause):
     (tmp_path / "bad.json").write_text(VERSION_1.read_text().replace(old, new))
     with pytest.raises(ValueError, match=f"bad.json.*{cause}"):
         Incident.load(tmp_path / "bad.json")
+
+
+def test_a_checkpoint_given_in_its_place_is_called_no_json(tmp_path):
+    torch.save(torch.ones(1), tmp_path / "model.pt")
+    with pytest.raises(ValueError, match="not valid JSON"):
+        Incident.load(tmp_path / "model.pt")
 
 
 def places(value):

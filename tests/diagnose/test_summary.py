@@ -123,6 +123,21 @@ def test_nested_state_is_found():
     assert [row["name"] for row in gradsan.summary(model, optimizer).bad] == ["weight.old_dirs.1"]
 
 
+def test_state_that_belongs_to_no_weight_is_found():
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.state["shared"]["step_size"] = optimizer.state[model]["curvature"] = torch.tensor(math.nan)
+    found = gradsan.summary(model, optimizer)
+    assert [row["name"] for row in found.bad] == ["state[shared].step_size", "state[Linear].curvature"]
+
+
+def test_a_buffer_that_is_trained_keeps_its_name_and_counts_once():
+    model = nn.Module()
+    model.register_buffer("prompt", torch.ones(2, requires_grad=True))
+    found = gradsan.summary(model, torch.optim.SGD([model.prompt]))
+    assert [(row["kind"], row["name"]) for row in found.rows] == [("weight", "prompt")]
+
+
 def test_tied_weights_count_once_and_wrappers_add_no_prefix():
     model = nn.Sequential(nn.Embedding(4, 2, sparse=True), nn.Linear(2, 4, bias=False))
     model[1].weight = model[0].weight

@@ -100,7 +100,8 @@ class Incident:
         try:
             return _from_dict(json.loads(Path(path).read_bytes()))
         except (ValueError, RecursionError) as error:
-            cause = f"it is not valid JSON ({error})" if isinstance(error, json.JSONDecodeError) else error
+            unparsed = isinstance(error, (json.JSONDecodeError, UnicodeDecodeError))
+            cause = f"it is not valid JSON ({error})" if unparsed else error
             raise ValueError(f"{printable(path)} is not a readable gradsan incident: {cause}") from None
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":

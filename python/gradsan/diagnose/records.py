@@ -17,8 +17,10 @@ _annotations = functools.cache(typing.get_type_hints)
 
 def to_plain(value: object, depth: int = 0) -> Any:
     """Copy `value` as strict JSON values. Any other object, a tensor above all, leaves only its type."""
-    if value is None or isinstance(value, (str, bool)):
+    if value is None or isinstance(value, bool):
         return value
+    if isinstance(value, str):
+        return str.__str__(value)  # a plain copy, also of a subclass such as an enum
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, numbers.Real):

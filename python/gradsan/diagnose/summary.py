@@ -103,19 +103,22 @@ def _as_list(optimizer: Any) -> list[Any]:
 
 def _tensors_by_kind(model: nn.Module, optimizers: list[Any]) -> dict[str, list[tuple[str, Tensor]]]:
     in_model, parameters = tensor_names(model), set(model.parameters())
-    weights = {tensor: name for name, tensor in in_model.items() if tensor in parameters}
-    state = []
+    names = {tensor: name for name, tensor in in_model.items()}
+    weights = {tensor: name for tensor, name in names.items() if tensor in parameters}
+    state: list[tuple[str, Any]] = []
     for optimizer in optimizers:
-        known = optimizer.state
+        known = dict(optimizer.state)
         for number, group in enumerate(optimizer.param_groups):
             for index, weight in enumerate(group["params"]):
-                name = weights.setdefault(weight, f"param_groups[{number}][{index}]")
-                state += [leaf for leaf in leaves(known.get(weight), name) if isinstance(leaf[1], Tensor)]
+                name = weights.setdefault(weight, names.get(weight, f"param_groups[{number}][{index}]"))
+                state += leaves(known.pop(weight, None), name)
+        for key, shared in known.items():  # some optimizers keep state of their own, or by layer
+            state += leaves(shared, f"state[{key if isinstance(key, str | int) else type(key).__name__}]")
     return {
         "weight": [(name, weight) for weight, name in weights.items()],
         "gradient": [(name, weight.grad) for weight, name in weights.items() if weight.grad is not None],
-        "buffer": [(name, tensor) for name, tensor in in_model.items() if tensor not in parameters],
-        "state": state,
+        "buffer": [(name, tensor) for name, tensor in in_model.items() if tensor not in weights],
+        "state": [(name, leaf) for name, leaf in state if isinstance(leaf, Tensor)],
     }
 
 
