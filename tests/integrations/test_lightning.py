@@ -245,3 +245,15 @@ def test_what_cannot_be_protected_is_refused_before_any_step(module, options, tr
     with pytest.raises(ValueError, match=reason):
         fit(module, batches(2), GuardCallback(**options), **trainer_options)
     assert_same(module.net, Net())
+
+
+def test_an_optimizer_that_replaces_another_is_refused_before_it_steps():
+    class Switching(Module):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 1:
+                self.trainer.strategy.setup_optimizers(self.trainer)
+
+    module = Switching(Net())
+    with pytest.raises(ValueError, match="replaced after training started"):
+        fit(module, batches(2), GuardCallback(), max_epochs=2)
+    assert_same(module.net, plain_loop(batches(2))[0], buffers=False)

@@ -112,3 +112,11 @@ def test_an_optimizer_that_steps_during_backward_is_refused(tmp_path):
     )
     with pytest.raises(ValueError, match="during the backward pass"):
         trainer.train()
+
+
+def test_a_second_callback_is_refused_before_the_trainer_is_changed(tmp_path):
+    trainer = language_trainer(tmp_path, GuardCallback())
+    trainer.add_callback(GuardCallback(explain=True))
+    with pytest.raises(ValueError, match="several GuardCallbacks"):
+        trainer.train()
+    assert "training_step" not in vars(trainer)

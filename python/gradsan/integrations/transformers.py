@@ -30,6 +30,8 @@ class GuardCallback(BaseCallback, TrainerCallback):
         if trainer.is_deepspeed_enabled or is_sagemaker_mp_enabled():
             engine = "DeepSpeed" if trainer.is_deepspeed_enabled else "SageMaker's model parallelism"
             raise ValueError(f"cannot guard {engine}, which keeps the gradients and steps them itself")
+        if sum(isinstance(each, GuardCallback) for each in trainer.callback_handler.callbacks) > 1:
+            raise ValueError("the trainer has several GuardCallbacks: remove_callback() all but one")
         optimizer = trainer.optimizer
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
