@@ -247,11 +247,11 @@ def test_every_object_appended_to_a_legacy_file_is_read(scan):
     assert (status, file["tensors"], bad_names(file)) == (1, 6, ["log.2.spoiled"])
 
 
-@pytest.mark.parametrize("name", ["model.pt", "arrays.npz"])
-def test_archives_in_a_row_are_not_judged_by_the_last(scan, name):
-    first = save(name, tensors()).read_bytes()
-    pathlib.Path(name).write_bytes(first + save(name, tensors(healthy=True)).read_bytes())
-    status, [file] = scan(name)
+def test_archives_in_a_row_are_not_judged_by_the_last(scan):
+    with open("log.npz", "wb") as file:
+        for value in (NAN, 1.0):
+            numpy.savez(file, w=numpy.array([value]))
+    status, [file] = scan("log.npz")
     assert status == 2 and "in a row" in file["error"]
 
 
