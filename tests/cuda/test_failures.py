@@ -201,7 +201,7 @@ MISCOMPILED = {
     "norm": ("scan.cu", r"squares \+= sum;", "squares += 2 * sum;"),
     "repair": ("careful.cuh", r"if \(array.span\(\).writable\)", "if (false)"),
     "all-nan": ("careful.cuh", r"sums.nan \+= all_nan", "sums.posinf += all_nan"),
-    "unaligned": ("array.cuh", r"span\(\).data \+ index \* step\(\)", "span().data"),
+    "unaligned": ("array.cuh", r"\+ index \* step", "+ (index & 0) * step"),
     "scale": ("scale.cu", r"factor == 1\) return", "factor > 0) return"),
 }
 
