@@ -6,8 +6,7 @@ from gradsan.diagnose.summary import Summary, summary
 from gradsan.guarding import Guard, NonFiniteError, guard, name_ranks
 from gradsan.ops import clip_grad_norm_, grads, sanitize, scan
 from gradsan.stats import Stats
-
-__version__ = "0.1.0"
+from gradsan.version import __version__
 
 __all__ = [
     "Guard",
@@ -16,6 +15,7 @@ __all__ = [
     "Origin",
     "Stats",
     "Summary",
+    "__version__",
     "clip_grad_norm_",
     "find_origin",
     "grads",

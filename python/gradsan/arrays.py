@@ -91,13 +91,22 @@ def bytes_of(tensor: torch.Tensor) -> bytes:
     return ctypes.string_at(host.data_ptr(), host.nbytes)
 
 
-def is_dtensor(item: Any) -> bool:
-    return _is_a(item, "torch.distributed.tensor", "DTensor")
+def dtensor_class() -> Any:
+    return _loaded_class("torch.distributed.tensor", "DTensor")
+
+
+def local_part(tensor: Any) -> Any:
+    """This rank's shard of a DTensor, and any other tensor as it is."""
+    return tensor.to_local() if isinstance(tensor, dtensor_class()) else tensor
+
+
+def _loaded_class(module: str, name: str) -> Any:
+    """For checks that import nothing: without the module there can be no instance."""
+    return getattr(sys.modules.get(module), name, ())
 
 
 def _is_a(item: Any, module: str, name: str) -> bool:
-    """An instance check that imports nothing: without the module there can be no instance."""
-    return isinstance(item, getattr(sys.modules.get(module), name, ()))
+    return isinstance(item, _loaded_class(module, name))
 
 
 def _is_array(item: Any) -> bool:
@@ -162,8 +171,7 @@ def _describe_tensor(tensor: torch.Tensor) -> StandIn | None:
 
 def _dense_values(tensor: Any) -> tuple[torch.Tensor, Callable[[], object]]:
     """A strided tensor with the values and, where that is a copy, what takes changes back."""
-    if is_dtensor(tensor):
-        return _dense_values(tensor.to_local())
+    tensor = local_part(tensor)
     if _is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
         return _dense_values(tensor.trigger_wait())
     if _is_a(tensor, "torch._subclasses.fake_tensor", "FakeTensor"):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsan import tally
+from gradsan.arrays import dtensor_class
 from gradsan.stats import Stats
 from gradsan.team import Group, Team, overlap
 from gradsan.wrappers import fsdp_owners, is_flattened
@@ -33,13 +34,9 @@ class Shard:
         self.grad = grad
 
 
-def _dtensor_class() -> Any:
-    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
-
-
 def is_sharded(parameters: Sequence[Any]) -> bool:
     """Whether there is a DTensor or a parameter of FSDP1's among them."""
-    dtensor = _dtensor_class()
+    dtensor = dtensor_class()
     return any(issubclass(kind, dtensor) for kind in set(map(type, parameters))) or (
         "torch.distributed.fsdp" in sys.modules and any(map(is_flattened, parameters))
     )
@@ -77,7 +74,7 @@ class Sharding:
 
     def shards(self) -> Sequence[Any]:
         """For `collect_grads`. A gradient that is still a partial sum is reduced first, by a collective."""
-        dtensor = _dtensor_class()
+        dtensor = dtensor_class()
         return [_shard_of(p) if isinstance(p, dtensor) else p for p in self._parameters]
 
     def tally(self, stats: Stats, unit: float = 1.0) -> list[float]:
@@ -137,7 +134,7 @@ def _shard_of(parameter: Any) -> Shard:
 
 
 def _layouts(parameters: Sequence[Any], modules: Iterable[nn.Module]) -> list[Layout]:
-    dtensor, units = _dtensor_class(), fsdp_owners(parameters, modules)
+    dtensor, units = dtensor_class(), fsdp_owners(parameters, modules)
     known: dict[object, Layout] = {}
 
     def layout_of(parameter: Any) -> Layout:

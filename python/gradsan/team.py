@@ -17,6 +17,10 @@ Group = Any  # a ProcessGroup, which a torch built without the distributed packa
 has_ranks: Callable[[], bool] = dist.is_initialized if dist.is_available() else lambda: False
 
 
+def has_peers() -> bool:
+    return has_ranks() and dist.get_world_size() > 1
+
+
 def overlap(group: Group, other: Group) -> bool:
     """Whether two groups of this rank have another rank in common."""
     return len({*dist.get_process_group_ranks(group)} & {*dist.get_process_group_ranks(other)}) > 1

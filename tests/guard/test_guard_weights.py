@@ -106,3 +106,12 @@ def test_state_that_copies_a_mask_is_no_fault():
     guard.state[model.fc.bias]["ax"][0] = -INF
     with pytest.raises(gradsan.NonFiniteError, match=r"stopped: 1 Inf in fc\.bias\.ax\. "):
         train_step(model, guard)
+
+
+def test_broken_state_that_belongs_to_no_weight_stops_the_run():
+    model, guard = guarded(network(), check_weights_every=1)
+    guard.state["shared"] = {"distance": torch.ones(2)}
+    step_with_good_gradients(model, guard)
+    guard.state["shared"]["distance"][1] = NAN
+    with pytest.raises(gradsan.NonFiniteError, match=r"1 NaN in state\[shared\]\.distance"):
+        step_with_good_gradients(model, guard)

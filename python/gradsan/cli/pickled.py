@@ -87,7 +87,7 @@ def _as_dict(arguments: tuple[Any, ...]) -> dict[str, Any]:
 
 
 def _as_list(arguments: tuple[Any, ...]) -> list[Any]:
-    return [leaf for _, leaf in leaves(arguments)]
+    return [leaf for _, leaf in leaves([("", arguments)])]
 
 
 def load(

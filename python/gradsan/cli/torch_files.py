@@ -37,7 +37,7 @@ def _arrays(root: object, prefix: str, fallback_name: str) -> Arrays:
     pending, calls = [(prefix, root)], set()
     opened = set()  # an object may refer to itself
     for place, contents in pending:
-        for name, leaf in leaves(contents, place):
+        for name, leaf in leaves([(place, contents)]):
             label = name or fallback_name
             if isinstance(leaf, torch.Tensor) and not _is_unset_score(name, leaf):
                 yield label, _values_of(leaf)

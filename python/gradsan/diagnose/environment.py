@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-import gradsan
+from gradsan.version import __version__
 
 
 def environment() -> dict[str, str]:
@@ -20,7 +20,7 @@ def environment() -> dict[str, str]:
 @functools.cache
 def _fixed_facts() -> dict[str, str]:
     return {
-        "gradsan": gradsan.__version__,
+        "gradsan": __version__,
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "system": f"{platform.system()} {platform.machine()}",

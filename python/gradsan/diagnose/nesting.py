@@ -3,21 +3,44 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from gradsan.names import join
+from torch import Tensor
+from torch.optim import Optimizer
 
 _PLAIN = (int, float, complex, str, bytes, type(None))
+_CONTAINERS = (dict, list, tuple, set, frozenset, Mapping)
 
 
-def leaves(root: object, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Each object other than a container, number or string, in order, under a dotted name."""
-    pending, entered = [(name, root)], set()
-    while pending:
-        name, value = pending.pop()
-        if not isinstance(value, Mapping | list | tuple | set | frozenset):
-            if not isinstance(value, _PLAIN):
-                yield name, value
-        elif id(value) not in entered:  # a container may hold itself
-            entered.add(id(value))
-            items: Iterable[Any] = value.items() if isinstance(value, Mapping) else enumerate(value)
-            inside = [(join(name, str(key)), item) for key, item in items if not isinstance(item, _PLAIN)]
-            pending += reversed(inside)
+def leaves(roots: Iterable[tuple[str, object]]) -> Iterator[tuple[str, Any]]:
+    """Each object in some named ones, other than a container, number or string, under a dotted name."""
+    unfinished: list[tuple[str, Iterator[tuple[Any, Any]]]] = [("", iter(roots))]
+    entered = set()  # a container may hold itself
+    while unfinished:
+        prefix, items = unfinished[-1]
+        for key, item in items:
+            # The guard comes here for every piece of state, and asking for a Mapping is slow.
+            if type(item) is Tensor or not isinstance(item, _PLAIN + _CONTAINERS):
+                yield f"{prefix}{key!s}", item
+            elif not isinstance(item, _PLAIN) and id(item) not in entered:
+                entered.add(id(item))
+                name = f"{prefix}{key!s}"
+                inside = item.items() if isinstance(item, (dict, Mapping)) else enumerate(item)
+                unfinished.append((name and f"{name}.", iter(inside)))
+                break
+        else:
+            unfinished.pop()
+
+
+def state_of(optimizer: Any) -> Mapping[Any, Any]:
+    # ZeroRedundancyOptimizer keeps this rank's part of the state in an optimizer of its own.
+    holder = getattr(optimizer, "optim", None)
+    return (holder if isinstance(holder, Optimizer) else optimizer).state
+
+
+def state_tensors(optimizer: Any, names: Mapping[Tensor, str]) -> list[tuple[str, Tensor]]:
+    """In the order of the weights, and under their names. Some optimizers also keep state of their own."""
+    state, weights = state_of(optimizer), (w for group in optimizer.param_groups for w in group["params"])
+    roots = (
+        (names.get(key) or f"state[{key if isinstance(key, str | int) else type(key).__name__}]", held)
+        for key, held in {**dict.fromkeys(weights), **state}.items()
+    )
+    return [(name, leaf) for name, leaf in leaves(roots) if isinstance(leaf, Tensor)]

@@ -1,10 +1,15 @@
 """The picture of an incident: the norm over time, and the norm by layer."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from gradsan.diagnose.incident import Incident
 from gradsan.text import printable
+
+if TYPE_CHECKING:
+    from gradsan.diagnose.incident import Incident
 
 try:
     from matplotlib.axes import Axes

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradsan.diagnose.nesting import leaves
+from gradsan.diagnose.nesting import state_tensors
 from gradsan.names import tensor_names
 from gradsan.ops import scan
 from gradsan.stats import Stats
@@ -105,20 +105,17 @@ def _tensors_by_kind(model: nn.Module, optimizers: list[Any]) -> dict[str, list[
     in_model, parameters = tensor_names(model), set(model.parameters())
     names = {tensor: name for name, tensor in in_model.items()}
     weights = {tensor: name for tensor, name in names.items() if tensor in parameters}
-    state: list[tuple[str, Any]] = []
+    state = []
     for optimizer in optimizers:
-        known = dict(optimizer.state)
         for number, group in enumerate(optimizer.param_groups):
             for index, weight in enumerate(group["params"]):
-                name = weights.setdefault(weight, names.get(weight, f"param_groups[{number}][{index}]"))
-                state += leaves(known.pop(weight, None), name)
-        for key, shared in known.items():  # some optimizers keep state of their own, or by layer
-            state += leaves(shared, f"state[{key if isinstance(key, str | int) else type(key).__name__}]")
+                weights.setdefault(weight, names.get(weight, f"param_groups[{number}][{index}]"))
+        state += state_tensors(optimizer, weights)
     return {
         "weight": [(name, weight) for weight, name in weights.items()],
         "gradient": [(name, weight.grad) for weight, name in weights.items() if weight.grad is not None],
         "buffer": [(name, tensor) for name, tensor in in_model.items() if tensor not in weights],
-        "state": [(name, leaf) for name, leaf in state if isinstance(leaf, Tensor)],
+        "state": state,
     }
 
 

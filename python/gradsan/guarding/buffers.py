@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsan import _native
+from gradsan.arrays import local_part
 from gradsan.diagnose.incident import TensorFigures
 from gradsan.guarding.aliases import WeightMemory
 from gradsan.guarding.findings import NOTHING
@@ -99,7 +100,7 @@ class Buffer:
         if live is None or copy is None or live.layout is not torch.strided:
             return False
         # Comparing whole DTensors would be a collective.
-        return not torch.equal(*(getattr(t, "_local_tensor", t) for t in (live, copy.to(live.device))))
+        return not torch.equal(local_part(live), local_part(copy.to(live.device)))
 
     def settle(self, found: Stats, skipped: bool) -> bool:
         """Save or restore. True if the buffer had turned non-finite."""

@@ -63,6 +63,12 @@ def guard(
     return JointGuard(optimizers, supervisor) if joint else Guard(optimizer, supervisor)
 
 
+def share_buffers(guards: Sequence["Guard"]) -> None:
+    """For guards of one model. With a copy each, one's skip would undo what the others' good steps did."""
+    for other in guards[1:]:
+        other._supervisor.buffers = guards[0]._supervisor.buffers
+
+
 def _inner_attribute(name: str) -> Any:
     # Live, since load_state_dict replaces these objects.
     return property(lambda self: getattr(self.inner, name), lambda self, new: setattr(self.inner, name, new))

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsan.arrays import local_part
+
 Term = Tensor | float
 
 
@@ -41,8 +43,7 @@ def _sum(name: str, value: Any) -> Term:
         raise TypeError(
             f"loss term {name!r} must be a tensor or a number, not {type(value).__name__}"
         ) from None
-    if hasattr(tensor, "to_local"):  # a DTensor
-        tensor = tensor.to_local()
+    tensor = local_part(tensor)
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     return tensor.sum(dtype=torch.float32 if tensor.is_mps else torch.float64)

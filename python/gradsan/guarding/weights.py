@@ -1,16 +1,15 @@
 """Finds weights and optimizer state that are broken, which no skipped step can mend."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from gradsan import _native
 from gradsan.arrays import collect
 from gradsan.diagnose.incident import TensorFigures
+from gradsan.diagnose.nesting import leaves, state_of, state_tensors
 from gradsan.guarding.roster import Roster
 from gradsan.ops import scan
 
@@ -80,35 +79,31 @@ class Weights:
     def tensors(self) -> tuple[list[str], list[Tensor]]:
         """Every weight and piece of state that can be scanned, and their names."""
         self._roster.look_for_new_weights()
-        named = list(self._named_tensors())
+        named = self._named_tensors()
         try:
             collect([tensor for _, tensor in named])
         except (TypeError, ValueError):
             named = [(name, tensor) for name, tensor in named if is_readable(tensor)]
         return [name for name, _ in named], [tensor for _, tensor in named]
 
-    def _named_tensors(self) -> Iterator[tuple[str, Tensor]]:
+    def _named_tensors(self) -> list[tuple[str, Tensor]]:
         roster = self._roster
-        yield from zip(roster.names, roster.parameters, strict=True)
-        yield from ((name, weight) for weight, name in roster.others.items())
-        for name, _, state in self._states():
-            yield from _tensors_in(state, name)
-
-    def _states(self) -> Iterator[tuple[str, Tensor, dict[Any, Any]]]:
-        roster = self._roster
+        names = dict(zip(roster.parameters, roster.names, strict=True))
+        named = [(name, weight) for weight, name in (*names.items(), *roster.others.items())]
         for optimizer in roster.optimizers:
-            # ZeroRedundancyOptimizer keeps this rank's part of the state in an optimizer of its own.
-            holder = vars(optimizer).get("optim")
-            states = (holder if isinstance(holder, Optimizer) else optimizer).state
-            for name, parameter in zip(roster.names, roster.parameters, strict=True):
-                state = states.get(parameter)
-                if isinstance(state, dict):
-                    yield name, parameter, state
+            named += state_tensors(optimizer, names)
+        return named
 
     def _excused_in_state(self) -> Excused:
         """State may hold a copy of its weight, mask and all, as ASGD's and schedule-free optimizers' does."""
-        masked = ((state, held) for _, weight, state in self._states() if any(held := self.excused[weight]))
-        return {tensor: held for state, held in masked for _, tensor in _tensors_in(state, "")}
+        return {
+            tensor: held
+            for weight, held in self.excused.items()
+            if any(held)
+            for optimizer in self._roster.optimizers
+            for _, tensor in leaves([("", state_of(optimizer).get(weight))])
+            if isinstance(tensor, Tensor)
+        }
 
     def check(self) -> Damage | None:
         names, tensors = self.tensors()
@@ -147,11 +142,3 @@ class Weights:
             return f"eps={eps:g} is too small for {dtype}: raise it, or keep the weights in a wider format."
         rate = group.get("lr")
         return "Try a lower learning rate" + ("." if rate is None else f" than lr={float(rate):g}.")
-
-
-def _tensors_in(value: object, name: str) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _tensors_in(item, f"{name}.{key}")

@@ -11,10 +11,12 @@ from torch.optim import Optimizer
 
 from gradsan.diagnose.origin import Origin
 from gradsan.guarding import Guard, NonFiniteError, guard
+from gradsan.guarding.optimizer import share_buffers
 from gradsan.guarding.options import Options
 from gradsan.guarding.supervisor import outside_dynamo
-from gradsan.integrations.explaining import Explainer, has_peers
+from gradsan.integrations.explaining import Explainer
 from gradsan.integrations.patches import Patches
+from gradsan.team import has_peers
 
 
 class BaseCallback:
@@ -53,9 +55,8 @@ class BaseCallback:
             )
         self._explainer = Explainer(model) if self.explain else None
         self.guards, self.origin = [guard(optimizer, model, **options) for optimizer in optimizers], None
+        share_buffers(self.guards)
         for each in self.guards:
-            # With a copy each, one guard's skip would undo what the others' good steps did to the buffers.
-            each._supervisor.buffers = self.guards[0]._supervisor.buffers
             self._patches.wrap(each, "step", partial(self._step, each))
             self._patches.wrap(each.inner, "step", partial(self._divert, each))
 

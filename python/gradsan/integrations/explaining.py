@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from gradsan.diagnose.origin import Origin, find_origin
 from gradsan.diagnose.origin.ranks import refuse_split
 from gradsan.diagnose.origin.rng import RngState, rng_state
-from gradsan.team import has_ranks
+from gradsan.team import has_peers
 
 logger = logging.getLogger("gradsan")
 
@@ -29,10 +29,6 @@ class _Pass(NamedTuple):
 def _repacked(batch: Any) -> Any:
     """The same tensors in new containers, since a training step may pop the labels."""
     return tree_map(lambda leaf: copy.copy(leaf) if isinstance(leaf, MutableMapping) else leaf, batch)
-
-
-def has_peers() -> bool:
-    return has_ranks() and dist.get_world_size() > 1
 
 
 class Explainer:

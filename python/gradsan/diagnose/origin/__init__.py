@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from torch import Tensor, nn
 
-from .result import Origin
-from .rng import RngState, rng_state
+from gradsan.diagnose.origin.result import Origin
+from gradsan.diagnose.origin.rng import RngState, rng_state
 
 __all__ = ["Origin", "find_origin", "rng_state"]
 
@@ -22,6 +22,7 @@ def find_origin(loss_fn: Callable[[], Tensor], model: nn.Module, rng: RngState |
         rng: What `rng_state()` returned just before the step that failed. Without it the replays start
             from the present state, and may draw other dropout masks than that step did.
     """
-    from .search import search  # most runs never get here, so `import gradsan` does not pay for it
+    # Most runs never get here, so `import gradsan` does not pay for it.
+    from gradsan.diagnose.origin.search import search
 
     return search(loss_fn, model, rng)

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gradsan.diagnose.origin.calls import Call, floats
+from gradsan.diagnose.origin.provenance import Provenance, isfinite
+from gradsan.diagnose.origin.sites import Site
+from gradsan.diagnose.origin.sources import Figures, Source
 from gradsan.ops import scan
 from gradsan.stats import Stats
-
-from .calls import Call, floats
-from .provenance import Provenance, isfinite
-from .sites import Site
-from .sources import Figures, Source
 
 # An operation is rerun once for each source among its inputs. More than this means that the model has
 # blown up all over, and then the likeliest source takes the blame.

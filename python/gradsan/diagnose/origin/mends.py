@@ -6,8 +6,8 @@ import re
 
 import torch
 
-from .sources import Source
-from .tracer import Finding
+from gradsan.diagnose.origin.sources import Source
+from gradsan.diagnose.origin.tracer import Finding
 
 # By the operation's name, without its namespace or the underscore of an in-place variant.
 _FORWARD = {

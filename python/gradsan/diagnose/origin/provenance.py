@@ -10,9 +10,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from .calls import stored
-from .sites import Site
-from .sources import Figures, Source
+from gradsan.diagnose.origin.calls import stored
+from gradsan.diagnose.origin.sites import Site
+from gradsan.diagnose.origin.sources import Figures, Source
 
 
 class _Span(NamedTuple):

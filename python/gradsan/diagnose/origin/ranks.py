@@ -5,16 +5,17 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .calls import Call
+from gradsan.arrays import dtensor_class
+from gradsan.diagnose.origin.calls import Call
+from gradsan.team import has_peers, has_ranks
 
 
 def stay_local(model: nn.Module, exits: ExitStack) -> None:
     """Until `exits` closes, DDP runs its inner module and SyncBatchNorm uses this rank's batch."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not has_ranks():
         return
     stand_ins: dict[int, nn.Parameter] = {}
 
@@ -53,7 +54,7 @@ def _stand_in(parameter: nn.Parameter) -> nn.Parameter:
 
 def refuse_split(model: nn.Module) -> None:
     sharded = any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules())
-    if sharded or any(hasattr(parameter, "placements") for parameter in model.parameters()):
+    if sharded or any(isinstance(parameter, dtensor_class()) for parameter in model.parameters()):
         raise ValueError(
             "find_origin cannot replay a sharded model, whose forward pass needs every rank. "
             "Load the weights into an unsharded copy and replay that."
@@ -63,7 +64,7 @@ def refuse_split(model: nn.Module) -> None:
 
 
 def refuse_collective(call: Call) -> None:
-    if call.traits.collective and dist.get_world_size() > 1:
+    if call.traits.collective and has_peers():
         raise ValueError(
             f"loss_fn starts a collective ({call.traits.name}), which would hang a replay on one rank. "
             "Give find_origin a loss that this rank can compute alone."

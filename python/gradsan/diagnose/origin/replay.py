@@ -11,12 +11,11 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradsan.diagnose.origin.calls import Call, is_wrapper
+from gradsan.diagnose.origin.ranks import refuse_collective, stay_local
+from gradsan.diagnose.origin.rng import RngState, rng_state
+from gradsan.diagnose.origin.undo import Attributes, Undo
 from gradsan.names import tensor_names
-
-from .calls import Call, is_wrapper
-from .ranks import refuse_collective, stay_local
-from .rng import RngState, rng_state
-from .undo import Attributes, Undo
 
 Ends = list[tuple[str | None, Tensor]]  # the loss, whose name is None, and then the gradients
 Verdict = TypeVar("Verdict", covariant=True)

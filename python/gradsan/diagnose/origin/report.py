@@ -5,13 +5,12 @@ from __future__ import annotations
 import linecache
 import textwrap
 
+from gradsan.diagnose.origin.mends import mend
+from gradsan.diagnose.origin.result import Cause, Origin
+from gradsan.diagnose.origin.sites import Line, Site
+from gradsan.diagnose.origin.sources import Figures, Source
+from gradsan.diagnose.origin.tracer import Finding
 from gradsan.text import printable
-
-from .mends import mend
-from .result import Cause, Origin
-from .sites import Line, Site
-from .sources import Figures, Source
-from .tracer import Finding
 
 _MOST_INPUTS = 4
 

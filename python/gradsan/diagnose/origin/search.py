@@ -8,18 +8,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gradsan.diagnose.origin.calls import Call
+from gradsan.diagnose.origin.ranks import refuse_split
+from gradsan.diagnose.origin.replay import Ends, replay
+from gradsan.diagnose.origin.report import describe, describe_finite, describe_source
+from gradsan.diagnose.origin.result import Cause, Origin
+from gradsan.diagnose.origin.rng import RngState, rng_state
+from gradsan.diagnose.origin.shadow import Shadow, generic_kernels
+from gradsan.diagnose.origin.sources import Source
+from gradsan.diagnose.origin.tracer import Finding, Tracer
+from gradsan.diagnose.origin.undo import Attributes, Containers
 from gradsan.ops import scan
-
-from .calls import Call
-from .ranks import refuse_split
-from .replay import Ends, replay
-from .report import describe, describe_finite, describe_source
-from .result import Cause, Origin
-from .rng import RngState, rng_state
-from .shadow import Shadow, generic_kernels
-from .sources import Source
-from .tracer import Finding, Tracer
-from .undo import Attributes, Containers
 
 logger = logging.getLogger("gradsan")
 

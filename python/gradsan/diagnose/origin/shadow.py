@@ -16,10 +16,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
+from gradsan.diagnose.origin.calls import FLOATS, Call, floats, stored
+from gradsan.diagnose.origin.replay import Ends
 from gradsan.ops import scan
-
-from .calls import FLOATS, Call, floats, stored
-from .replay import Ends
 
 
 class Shadow:

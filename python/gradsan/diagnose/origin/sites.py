@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from .result import Phase
+from gradsan.diagnose.origin.result import Phase
 
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,

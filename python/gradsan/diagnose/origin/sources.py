@@ -9,11 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradsan.diagnose.origin.result import Phase
+from gradsan.diagnose.origin.sites import Site
 from gradsan.ops import scan
 from gradsan.stats import Stats
-
-from .result import Phase
-from .sites import Site
 
 _LAYER = re.compile(r"aten\.(addmm|b?mm|convolution|.*_norm.*|.*_rnn.*)")
 

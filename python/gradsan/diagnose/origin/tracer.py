@@ -11,15 +11,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from gradsan.diagnose.origin.blame import Inquiry, is_nonfinite_number
+from gradsan.diagnose.origin.calls import Call, floats, stored
+from gradsan.diagnose.origin.provenance import Provenance
+from gradsan.diagnose.origin.replay import Ends
+from gradsan.diagnose.origin.sites import Locator, Site, function_caller
+from gradsan.diagnose.origin.sources import Figures, Source
 from gradsan.names import module_names, tensor_names
 from gradsan.ops import scan
-
-from .blame import Inquiry, is_nonfinite_number
-from .calls import Call, floats, stored
-from .provenance import Provenance
-from .replay import Ends
-from .sites import Locator, Site, function_caller
-from .sources import Figures, Source
 
 
 class Finding(NamedTuple):

@@ -12,7 +12,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from .calls import Call, is_plain
+from gradsan.diagnose.origin.calls import Call, is_plain
 
 _CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict)
 
