@@ -11,7 +11,6 @@
 #include "core/deferred.h"
 #include "core/verdict.h"
 #include "cpu/float_mode.h"
-#include "ledger.h"
 
 namespace gradsan {
 namespace py = pybind11;
@@ -184,11 +183,6 @@ void bind_guard(py::module_& module) {
   bind_record(module);
   bind_buffer_record(module);
   module.def("holds", &holds);
-  module.def("ledger_totals", [](py::bytes bytes) {
-    const cpu::ExactFloatMode exact;
-    const Sums total = Ledger(std::move(bytes)).total();
-    return std::tuple(total.norm(), total.max_abs, total.nonfinite());
-  });
   module.def("run_guard_kernel", &run_kernel);
   module.attr("JOURNAL_STEPS") = kJournalSteps;
   module.attr("JOURNAL_EVENTS") = kJournalEvents;

@@ -4,9 +4,23 @@
 
 #include <pybind11/pybind11.h>
 
+#include <array>
+#include <tuple>
+#include <vector>
+
 #include "core/record.h"
 
 namespace gradsan {
+
+// A Record or Figures, as Python passes it.
+using Row = std::array<double, sizeof(Record) / sizeof(double)>;
+
+// Sums in a form that an all-reduce can add up: the four counts, then the squares of each tier.
+using Tally = std::array<double, 7>;
+
+// A record for one entry, made outside the kernels: its position, its fields, how often its values stand in
+// the entry, and whether its sums are in a tier of float32.
+using LooseRecord = std::tuple<size_t, Row, double, bool>;
 
 class Ledger {
  public:
@@ -20,6 +34,12 @@ class Ledger {
     return Ledger(pybind11::bytes(nullptr, (count + 1) * sizeof(Record)));
   }
 
+  static Ledger sum_of(size_t entries, const std::vector<pybind11::bytes>& ledgers,
+                       const std::vector<LooseRecord>& records);
+
+  // An entry for each tally. Sums do not tell the largest magnitudes, so those are right only where given.
+  static Ledger of_tallies(const std::vector<Tally>& tallies, const std::vector<double>& max_abs);
+
   size_t entries() const { return PyBytes_GET_SIZE(bytes_.ptr()) / sizeof(Record) - 1; }
   Record* records() const { return reinterpret_cast<Record*>(PyBytes_AS_STRING(bytes_.ptr())); }
   Record& total() const { return records()[0]; }
@@ -29,6 +49,13 @@ class Ledger {
     return records()[position + 1];
   }
   const pybind11::bytes& bytes() const { return bytes_; }
+
+  double figure(i64 position, size_t column) const;
+  pybind11::bytearray figure_rows() const;
+  std::vector<size_t> bad_positions() const;
+
+  // Of some positions, each counting by its weight, with the values measured in `unit`.
+  Tally tally(const std::vector<std::pair<i64, double>>& weighted, double unit) const;
 
  private:
   pybind11::bytes bytes_;

@@ -11,7 +11,7 @@ LAYERS = [
     {"_native", "version", "text", "names", "team", "wrappers"},
     {"arrays"},
     {"backends"},
-    {"stats", "tally", "sharding", "norms", "ops"},
+    {"stats", "sharding", "norms", "ops"},
     {"diagnose"},
     {"guarding"},
     {""},  # the package itself

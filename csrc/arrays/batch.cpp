@@ -6,7 +6,6 @@
 #include <string_view>
 
 #include "arrays/torch_api.h"
-#include "cpu/float_mode.h"
 
 namespace gradsan {
 namespace {
@@ -28,18 +27,6 @@ FormatId format_named(const std::string& name) {
   }
   throw py::value_error("unknown format " + name);
 }
-
-template <class F>
-std::optional<u64> encode_finite(double value) {
-  const auto real = typename F::Real(value);
-  if (!isfinite(real) || !F::is_finite(F::encode(real))) return std::nullopt;
-  return F::encode(real);
-}
-
-#define GRADSAN_ENCODER(F, name) encode_finite<F>,
-constexpr std::optional<u64> (*kEncoders[])(double) = {GRADSAN_FORMATS(GRADSAN_ENCODER)};
-
-std::string repr_of(py::handle object) { return py::repr(object); }
 
 }  // namespace
 
@@ -171,7 +158,7 @@ py::object Batch::key(size_t position) const {
 }
 
 void Batch::refuse(size_t position, const std::string& reason) const {
-  throw py::value_error("entry " + repr_of(key(position)) + " " + reason);
+  throw py::value_error("entry " + std::string(py::repr(key(position))) + " " + reason);
 }
 
 py::object Batch::stand_in(size_t position) const {
@@ -198,39 +185,41 @@ std::unique_ptr<Batch> Batch::only(size_t position) const {
   return part;
 }
 
-Fills Batch::fills_for(const py::tuple& replacements) const {
-  const cpu::ExactFloatMode exact;
-  Fills fills;
-  fills.fill({Fill::kKeep, Fill::kKeep, Fill::kKeep});
-  const std::pair<const char*, u64 Fill::*> kinds[] = {
-      {"nan", &Fill::nan}, {"posinf", &Fill::posinf}, {"neginf", &Fill::neginf}};
-  for (size_t k = 0; k < std::size(kinds); ++k) {
-    const py::object given = replacements[k];
-    if (given.is_none()) continue;
-    const auto argument = [&] { return kinds[k].first + ("=" + repr_of(given)); };
-    const double value = PyFloat_AsDouble(given.ptr());
-    if (value == -1 && PyErr_Occurred()) {
-      const bool too_large = PyErr_ExceptionMatches(PyExc_OverflowError);
-      PyErr_Clear();
-      if (too_large) throw py::value_error(kinds[k].first + std::string(" is too large for a float"));
-      throw py::type_error(argument() + " must be a real number or None");
-    }
-    for (u8 format = 0; format < kFormatCount; ++format) {
-      if (!has_format(FormatId(format))) continue;
-      const std::optional<u64> bits = kEncoders[format](value);
-      if (bits) {
-        fills[format].*kinds[k].second = *bits;
-        continue;
-      }
-      const auto entry = std::find_if(entries.begin(), entries.end(), [&](const Entry& e) {
-        return e.place != Entry::kNowhere && e.view.format == format;
-      });
-      refuse(entry - entries.begin(),
-             std::string("is ") + kFormats[format].name + ", in which " + argument() + " is not finite");
-    }
-    if (!isfinite(value)) throw py::value_error(argument() + " is not finite");
+py::set Batch::formats_in(int place) const {
+  py::set formats;
+  for (const Entry& entry : entries) {
+    if (entry.place == place) formats.add(kFormats[entry.view.format].name);
   }
-  return fills;
+  return formats;
+}
+
+py::list Batch::members_of(int place) {
+  entries.find_sharing();
+  py::list members;
+  for (const Entry& entry : entries) {
+    if (entry.place != place) continue;
+    members.append(
+        py::make_tuple(entries.position_of(entry), entry.is_repaired_in_scan(), entry.is_scaled_in_place()));
+  }
+  return members;
+}
+
+py::list Batch::unrepaired() const {
+  py::list positions;
+  for (const Entry& entry : entries) {
+    if (entry.touched && !entry.is_repaired_in_scan() && entry.sharing != Sharing::kTwin)
+      positions.append(entries.position_of(entry));
+  }
+  return positions;
+}
+
+py::list Batch::tangled() {
+  entries.find_sharing();
+  py::list positions;
+  for (const Entry& entry : entries) {
+    if (entry.sharing == Sharing::kTangled) positions.append(entries.position_of(entry));
+  }
+  return positions;
 }
 
 void Batch::commit(py::handle increment_version) const {

@@ -34,8 +34,15 @@ class Batch {
   py::object array(size_t position) const;
   std::unique_ptr<Batch> only(size_t position) const;
 
-  // Checks (nan, posinf, neginf) against every entry, in every place.
-  Fills fills_for(const py::tuple& replacements) const;
+  // These are for the backends in Python; _native.pyi describes them.
+  py::set formats_in(int place) const;
+  py::list members_of(int place);
+  py::list unrepaired() const;
+  py::list tangled();
+  py::dict fills_by_format(const py::tuple& replacements) const;
+
+  // Checks (nan, posinf, neginf), if they are given, against every entry in every place.
+  std::optional<Fills> fills_for(const std::optional<py::tuple>& replacements) const;
 
   // Tells the owners of the touched entries that they have changed.
   void commit(py::handle increment_version) const;

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "arrays/view.h"
@@ -24,16 +25,23 @@ struct Entry {
   Sharing sharing = Sharing::kAlone;  // known after Entries::find_sharing
   bool touched = false;               // written, or due to be
 
-  // Shared memory must be counted for every entry before it is repaired, so that repair is left to the
-  // caller.
+  // Every entry must count shared memory before it is repaired, so the caller does that afterwards.
   bool is_repaired_in_scan() const { return sharing == Sharing::kAlone; }
-  // So is the scaling of tangled memory, which takes a copy.
+  // The caller also scales tangled memory, which takes a copy.
   bool is_scaled_in_place() const { return sharing == Sharing::kAlone || sharing == Sharing::kOriginal; }
 };
 
 using Fills = std::array<Fill, kFormatCount>;
 
 struct Entries : std::vector<Entry> {
+  size_t position_of(const Entry& entry) const { return &entry - data(); }
+
+  // For a write that the host will not hear the result of, or that changes every value.
+  void touch_all_in(int place) {
+    find_sharing();
+    for (Entry& entry : *this) entry.touched |= entry.place == place;
+  }
+
   // Does its work once, on whichever thread first has something to write. A clean scan never pays for it.
   void find_sharing();
 

@@ -104,7 +104,7 @@ Record merge_all(const Record* records, size_t count, bool detail) {
   return {merge_pairwise<Sums>(records, count), 0, 0, 0, 0, 0, 0};
 }
 
-void scan(Entries& entries, int place, bool detail, const Fills* fills, Record* ledger,
+void scan(Entries& entries, int place, bool detail, const std::optional<Fills>& fills, Record* ledger,
           ParallelFor parallel_for) {
   const ExactFloatMode exact;
   const Kernels* const kernels = current_level().kernels;
@@ -116,12 +116,12 @@ void scan(Entries& entries, int place, bool detail, const Fills* fills, Record* 
     const Kernels& kernel = kernels[view.format];
     const bool is_all = chunk.count == view.count;
     Record& record =
-        is_all ? ledger[1 + (chunk.entry - entries.data())] : partials[&chunk - pass.chunks.data()];
+        is_all ? ledger[1 + entries.position_of(*chunk.entry)] : partials[&chunk - pass.chunks.data()];
     record = {};
     // Each block is repaired at once, so that memory takes its writes while it serves the next one's reads.
     read_blocks(view, chunk.first, chunk.count, [&](const u8* data, i64 bytes, i64 first) {
       const Groups bad = kernel.scan(data, bytes, detail, record);
-      if (bad == 0 || fills == nullptr) return;
+      if (bad == 0 || !fills) return;
       entries.find_sharing();
       if (chunk.entry->is_repaired_in_scan()) repair(view, first, bytes, bad, kernel, (*fills)[view.format]);
     });
@@ -134,7 +134,7 @@ void scan(Entries& entries, int place, bool detail, const Fills* fills, Record* 
     while (next < pass.chunks.size() && pass.chunks[next].entry == &entry) ++next;
     if (next - first != 1) *row = merge_all(partials.get() + first, next - first, detail);
     if (entry.view.repeats > 1) row->repeat(entry.view.repeats);
-    if (fills != nullptr && needs_repair(*row, (*fills)[entry.view.format])) entry.touched = true;
+    if (fills && needs_repair(*row, (*fills)[entry.view.format])) entry.touched = true;
     ++row;
   }
   ledger[0] = merge_all(ledger + 1, entries.size(), detail);
@@ -142,8 +142,7 @@ void scan(Entries& entries, int place, bool detail, const Fills* fills, Record* 
 
 void scale(Entries& entries, int place, double factor, ParallelFor parallel_for) {
   const Kernels* const kernels = current_level().kernels;
-  entries.find_sharing();
-  for (Entry& entry : entries) entry.touched |= entry.place == place;
+  entries.touch_all_in(place);
   const Pass pass(entries,
                   [&](const Entry& entry) { return entry.place == place && entry.is_scaled_in_place(); });
   pass.run(parallel_for, [&](const Chunk& chunk) {

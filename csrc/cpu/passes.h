@@ -12,7 +12,7 @@ namespace gradsan::cpu {
 using ParallelFor = void (*)(i64 size, i64 grain, void (*task)(int64_t, int64_t, void*), void* context);
 
 // Fills `ledger` with the total and then a record for each entry. Repairs if there are `fills`.
-void scan(Entries& entries, int place, bool detail, const Fills* fills, Record* ledger,
+void scan(Entries& entries, int place, bool detail, const std::optional<Fills>& fills, Record* ledger,
           ParallelFor parallel_for);
 
 void scale(Entries& entries, int place, double factor, ParallelFor parallel_for);

@@ -49,7 +49,7 @@ void pack(const Entries& entries, int place, Geometry geometry, bool repairs, Ta
       if (table.size == Table::kSpans || axes + view.axes.size() > Table::kAxes) send();
       table.first_chunk[table.size] = table.chunks;
       table.spans[table.size++] = {
-          view.data, view.count,           view.repeats, u32(&entry - entries.data()),
+          view.data, view.count,           view.repeats, u32(entries.position_of(entry)),
           u8(axes),  u8(view.axes.size()), view.signs,   repairs && entry.is_repaired_in_scan()};
       table.chunks += u32(chunks_of(entry, place, geometry));
       for (const Axis axis : view.axes) table.axes[axes++] = axis;
@@ -79,15 +79,12 @@ i64 scratch_rows(const Entries& entries, int place, bool detail, Geometry geomet
   return header_rows(entries) + rows_for(chunks * (detail ? sizeof(Record) : sizeof(Sums)));
 }
 
-std::vector<Launch> plan_scan(Entries& entries, int place, bool detail, const Fills* fills, Geometry geometry,
-                              u64 result, u64 scratch, const ClipRequest* clip) {
+std::vector<Launch> plan_scan(Entries& entries, int place, bool detail, const std::optional<Fills>& fills,
+                              Geometry geometry, u64 result, u64 scratch,
+                              const std::optional<ClipRequest>& clip) {
   const u32 rows = u32(entries.size());
   const std::string result_type = detail ? "Record" : "Sums";
-  if (fills != nullptr) {
-    entries.find_sharing();
-    // The host will not know which of them changed.
-    for (Entry& entry : entries) entry.touched |= entry.place == place;
-  }
+  if (fills) entries.touch_all_in(place);
 
   std::vector<Launch> launches;
   ScanArgs scan{};
@@ -95,9 +92,9 @@ std::vector<Launch> plan_scan(Entries& entries, int place, bool detail, const Fi
   scan.scratch.extents = reinterpret_cast<Extent*>(scratch + sizeof(u64));
   scan.scratch.partials = reinterpret_cast<Record*>(scratch) + header_rows(entries);
   pack(
-      entries, place, geometry, fills != nullptr, scan.table, [](const Entry&) { return true; },
+      entries, place, geometry, fills.has_value(), scan.table, [](const Entry&) { return true; },
       [&](FormatId format) {
-        if (fills != nullptr) scan.fill = (*fills)[format];
+        if (fills) scan.fill = (*fills)[format];
         const std::string kernel =
             std::string("scan<") + kFormats[format].type_name + ", " + result_type + ">";
         launches.push_back(launch_of("scan.cu", kernel, scan.table.chunks, geometry.threads, scan));
@@ -108,7 +105,7 @@ std::vector<Launch> plan_scan(Entries& entries, int place, bool detail, const Fi
   finish.scratch = scan.scratch;
   finish.ledger = reinterpret_cast<Record*>(result);
   finish.figures = reinterpret_cast<Figures*>(finish.ledger + rows + 1);
-  if (clip != nullptr) {
+  if (clip) {
     finish.factor = reinterpret_cast<double*>(finish.figures + rows);
     finish.norm = reinterpret_cast<void*>(clip->norm_address);
     finish.max_norm = clip->max_norm, finish.order = clip->order,
@@ -121,8 +118,7 @@ std::vector<Launch> plan_scan(Entries& entries, int place, bool detail, const Fi
 
 std::vector<Launch> plan_scale(Entries& entries, int place, Geometry geometry, double factor,
                                u64 device_factor) {
-  entries.find_sharing();
-  for (Entry& entry : entries) entry.touched |= entry.place == place;
+  entries.touch_all_in(place);
 
   std::vector<Launch> launches;
   ScaleArgs scale{};

@@ -32,8 +32,9 @@ struct ClipRequest {
 i64 scratch_rows(const Entries& entries, int place, bool detail, Geometry geometry);
 
 // `result` gets rows of 12 doubles: the ledger, then the figures, then one that starts with the clip factor.
-std::vector<Launch> plan_scan(Entries& entries, int place, bool detail, const Fills* fills, Geometry geometry,
-                              u64 result, u64 scratch, const ClipRequest* clip);
+std::vector<Launch> plan_scan(Entries& entries, int place, bool detail, const std::optional<Fills>& fills,
+                              Geometry geometry, u64 result, u64 scratch,
+                              const std::optional<ClipRequest>& clip);
 
 std::vector<Launch> plan_scale(Entries& entries, int place, Geometry geometry, double factor,
                                u64 device_factor);

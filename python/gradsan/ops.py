@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gradsan import _native, tally
+from gradsan import _native, norms
 from gradsan._native import Batch
 from gradsan.arrays import collect, collect_grads, commit
 from gradsan.backends import chosen, portable
@@ -88,11 +88,12 @@ def _clip_shards(sharding: Sharding, max_norm: float, order: float, error_if_non
 
     shards = sharding.shards()
     batch = collect_grads(shards)
-    whole = tally.stats_of([sharding.team.sum(sharding.tally(measure(batch)))])
-    if error_if_nonfinite and not whole.finite:
-        raise RuntimeError(f"the gradients hold {whole.nonfinite:,} non-finite values, so cannot be clipped")
-    if order == 2 or not whole.finite:
-        norm, factor = _native.clipping(whole._ledger(), max_norm, 2)
+    ledger = _native.ledger_of_tallies([sharding.team.sum(sharding.tally(measure(batch)))], ())
+    *_, nonfinite = _native.ledger_totals(ledger)
+    if error_if_nonfinite and nonfinite:
+        raise RuntimeError(f"the gradients hold {nonfinite:,.0f} non-finite values, so cannot be clipped")
+    if order == 2 or nonfinite:
+        norm, factor = _native.clipping(ledger, max_norm, 2)
     else:
         unit, size = sharding.norm(shards, order, local_clipping)
         norm = unit * size
@@ -110,7 +111,7 @@ def _clipping(batch: Batch, stats: Stats, max_norm: float, order: float) -> tupl
     """The norm, and the factor that clips it."""
     if _is_in_ledger(batch, order) or not stats.finite:
         return _native.clipping(stats._ledger(), max_norm, order)
-    return portable.clipping(_arrays(batch), stats.max_abs, max_norm, order)
+    return norms.clipping(_arrays(batch), stats.max_abs, max_norm, order)
 
 
 def grads(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gradsan import tally
+from gradsan import _native
 from gradsan.arrays import dtensor_class
-from gradsan.stats import Stats
+from gradsan.stats import TOTAL, Stats
 from gradsan.team import Group, Team, overlap
 from gradsan.wrappers import fsdp_owners, is_flattened
 
@@ -79,9 +79,8 @@ class Sharding:
 
     def tally(self, stats: Stats, unit: float = 1.0) -> list[float]:
         """This rank's part of the total, from a scan of `shards()`."""
-        if self._uniform:
-            return tally.tally_of([(tally.total(stats), self.weights[0])], unit)
-        return tally.tally_of(zip(tally.records(stats), self.weights, strict=True), unit)
+        weighted = [(TOTAL, self.weights[0])] if self._uniform else list(enumerate(self.weights))
+        return _native.tally(stats._ledger(), weighted, unit)
 
     def norm_dtype(self) -> torch.dtype:
         """From the parameters, since a rank may have none of their gradients."""

@@ -13,7 +13,7 @@ from gradsan.text import table
 
 COLUMNS = ("nan", "posinf", "neginf", "numel", "norm", "max_abs", "l1", "min", "max", "mean", "std", "zeros")
 _PLAIN_COLUMNS = COLUMNS.index("l1")
-_TOTAL = -1
+TOTAL = -1  # its position in a ledger
 _MOST_OFFENDERS_SHOWN = 10
 
 
@@ -25,7 +25,7 @@ def _figure(name: str, kind: type[int] | type[float], doc: str) -> Any:
             return None
         ledger, position = stats._source, stats._position
         if not isinstance(ledger, bytes):
-            ledger = ledger.read_total() if position == _TOTAL else ledger.read()
+            ledger = ledger.read_total() if position == TOTAL else ledger.read()
         return kind(_native.figure(ledger, position, column))
 
     return property(read, doc=doc)
@@ -58,7 +58,7 @@ class Stats:
         names: Sequence[Hashable] | None,
         detail: bool,
         backend: str,
-        position: int = _TOTAL,
+        position: int = TOTAL,
     ) -> None:
         self._source = source
         self._names = names
@@ -88,13 +88,13 @@ class Stats:
         """
         source = self._source
         rows = figure_rows(source) if isinstance(source, bytes) else source.figures()
-        if self._position != _TOTAL:
+        if self._position != TOTAL:
             rows = rows[self._position : self._position + 1]
         return rows if self._detail else rows[:, :_PLAIN_COLUMNS]
 
     def __getitem__(self, key: Hashable) -> Stats:
         """The same figures for one entry, by name or else by position."""
-        if self._position != _TOTAL:
+        if self._position != TOTAL:
             raise IndexError("these are already the figures of one entry")
         if self._positions is None:
             self._positions = {}
@@ -105,7 +105,7 @@ class Stats:
         if not hasattr(key, "__index__"):
             raise KeyError(key)
         source, position = self._source, key.__index__()
-        count = len(source) // (8 * len(COLUMNS)) - 1 if isinstance(source, bytes) else source.entries
+        count = len(source) // _native.RECORD_BYTES - 1 if isinstance(source, bytes) else source.entries
         if not -count <= position < count:
             raise IndexError(f"there is no entry {position} among {count}")
         return self._entry(position % count)
@@ -152,7 +152,7 @@ class Stats:
         return position if self._names is None else self._names[position]
 
     def _bad_positions(self) -> list[int]:
-        if self._position == _TOTAL:
+        if self._position == TOTAL:
             return _native.bad_positions(self._ledger())
         return [] if self.finite else [self._position]
 

@@ -48,7 +48,7 @@ void on_four_threads(i64 size, i64, void (*task)(int64_t, int64_t, void*), void*
   fputs("threaded\n", stderr);
 }
 
-void scan(Entries& entries, bool detail, const Fills* fills) {
+void scan(Entries& entries, bool detail, const std::optional<Fills>& fills) {
   std::vector<Record> ledger(entries.size() + 1);
   cpu::scan(entries, 0, detail, fills, ledger.data(), on_four_threads);
   const cpu::ExactFloatMode exact;
@@ -72,8 +72,8 @@ int main() {
         {&memory[offset], FormatId(format), bool(complex), int(rank), shape.data(), strides.data(), 1});
   }
 
-  scan(entries, true, nullptr);
-  scan(entries, false, &fills);
+  scan(entries, true, {});
+  scan(entries, false, fills);
   write(memory);
   cpu::scale(entries, 0, factor, on_four_threads);
   write(memory);

@@ -50,7 +50,7 @@ def test_a_replacement_is_checked_for_every_device_before_any_is_written(places)
 @pytest.mark.parametrize("scale", [1.0, 3e38, 1e19, 1e-30, 1e-41])
 def test_a_device_without_float64_keeps_the_same_bounds(monkeypatch, dtype, scale):
     monkeypatch.setitem(chosen, "cpu", portable.PortableBackend())
-    monkeypatch.setattr(portable, "_widest_float", lambda device: torch.float32)
+    monkeypatch.setattr(portable, "widest_float", lambda device: torch.float32)
     before = values(1_100_000 if dtype == torch.float32 else 5000, dtype, scale=scale, bad=0.001)
     expected, x = figures(before), before.clone()
     assert_matches(gradsan.scan(x, detail=True), expected, detail=True)

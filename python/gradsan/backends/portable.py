@@ -26,7 +26,7 @@ class PortableBackend(Backend):
         with torch.inference_mode():
             for position, repairable, _ in batch.members(place):
                 for piece, negated, repeats in _stored_pieces(batch.array(position)):
-                    values = piece.to(_widest_float(piece.device), copy=True)
+                    values = piece.to(widest_float(piece.device), copy=True)
                     if negated:
                         values.neg_()
                     kinds = (values.isnan(), values.isposinf(), values.isneginf())
@@ -51,7 +51,7 @@ class PortableBackend(Backend):
             for position, _, scaled_in_place in batch.members(place):
                 batch.touch(position)
                 for piece, *_ in _stored_pieces(batch.array(position)) if scaled_in_place else ():
-                    values = piece.to(_widest_float(piece.device))
+                    values = piece.to(widest_float(piece.device))
                     if factor == 0:
                         piece.zero_()
                     else:
@@ -63,37 +63,8 @@ def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
     return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
-def clipping(
-    tensors: Sequence[torch.Tensor], max_abs: float, max_norm: float, order: float
-) -> tuple[float, float]:
-    """The norm of any order of finite tensors, and the clip factor, for the orders that no kernel sums."""
-    tensors = [tensor for tensor in tensors if tensor.numel() > 0]
-    if order == 0:  # as in torch, which takes the norm of the tensors' norms
-        unit, size = 1.0, float(sum(any(piece.any() for piece in _magnitudes([t], 1.0)) for t in tensors))
-    else:
-        # In units of the value that weighs most, no power leaves the range.
-        unit = max_abs if order > 0 else min((float(p.min()) for p in _magnitudes(tensors, 1.0)), default=0.0)
-        if unit == 0 or order == -math.inf:
-            size = 1.0
-        elif order == math.inf:
-            size = max(float(piece.max()) for piece in _magnitudes(tensors, unit))
-        else:
-            size = math.fsum(float(piece.pow(order).sum()) for piece in _magnitudes(tensors, unit))
-            size = float(torch.tensor(size, dtype=torch.float64, device="cpu") ** (1 / order))
-    shrink = max(unit, 1.0)  # keeps the factor right where the norm overflows
-    return unit * size, min(max_norm / shrink / (unit / shrink * size + 1e-6 / shrink), 1.0)
-
-
-def _magnitudes(tensors: Sequence[torch.Tensor], unit: float) -> Iterator[torch.Tensor]:
-    for tensor in tensors:
-        wide = _widest_float(tensor.device)
-        for piece in _pieces(tensor.detach()):
-            parts = (piece.real, piece.imag) if piece.is_complex() else (piece,)
-            yield functools.reduce(torch.hypot, (part.to(wide).abs() / unit for part in parts))
-
-
 @functools.cache
-def _widest_float(device: torch.device) -> torch.dtype:
+def widest_float(device: torch.device) -> torch.dtype:
     try:
         torch.ones(1, dtype=torch.float64, device=device).sum()
     except (TypeError, RuntimeError):  # Apple's GPUs and some of Intel's
@@ -101,11 +72,11 @@ def _widest_float(device: torch.device) -> torch.dtype:
     return torch.float64
 
 
-def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     if tensor.numel() > _PIECE_VALUES:
         outermost = max((a for a in range(tensor.ndim) if tensor.shape[a] > 1), key=tensor.stride)
         for half in tensor.chunk(2, outermost):
-            yield from _pieces(half)
+            yield from pieces(half)
     elif tensor.numel() > 0:
         yield tensor
 
@@ -118,7 +89,7 @@ def _stored_pieces(array: Any) -> Iterator[tuple[torch.Tensor, bool, int]]:
         array = torch.utils.dlpack.from_dlpack(array[(*forwards, ...)])
     tensor = without_repeats(array.data)  # .data has its own version, so only what changes gets a new one
     for part in (tensor.real, tensor.imag) if tensor.is_complex() else (tensor,):
-        for piece in _pieces(torch._neg_view(part) if part.is_neg() else part):
+        for piece in pieces(torch._neg_view(part) if part.is_neg() else part):
             yield piece, part.is_neg(), array.numel() // tensor.numel()
 
 

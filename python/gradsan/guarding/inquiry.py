@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 from typing import Any
 
-from gradsan import tally
+from gradsan import _native
 from gradsan.diagnose.incident import TensorFigures
 from gradsan.guarding.lookout import Brought, Passes, bringers
 from gradsan.guarding.outcome import bad_terms
@@ -57,10 +57,11 @@ def _pool_gradients(topology: Topology, local: Stats) -> Stats:
     """Adds up the figures by name, so that the traffic does not grow with the number of ranks."""
     team, own = topology.team, list(map(str, local._names or ()))
     names = team.union(own)
-    records = dict(zip(own, zip(tally.records(local), topology.sharding.weights, strict=True), strict=True))
-    tallies = team.sum([tally.tally_of([records[name]] if name in records else []) for name in names])
-    max_abs = team.max([records[name][0][tally.MAX_ABS] if name in records else 0.0 for name in names])
-    return tally.stats_of(tallies, names, max_abs)
+    ledger, weights = local._ledger(), topology.sharding.weights
+    held = {name: [(position, weights[position])] for position, name in enumerate(own)}
+    tallies = team.sum([_native.tally(ledger, held.get(name, []), 1) for name in names])
+    max_abs = team.max([local[name].max_abs if name in held else 0.0 for name in names])
+    return Stats(_native.ledger_of_tallies(tallies, max_abs), names, False, "cpu")
 
 
 def _rows(tensors: Sequence[TensorFigures]) -> list[tuple[Any, ...]]:

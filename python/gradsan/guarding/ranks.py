@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from gradsan import _native, tally
+from gradsan import _native
 from gradsan.guarding import messages
 from gradsan.guarding.buffers import Buffers
 from gradsan.guarding.findings import Findings, Totals
@@ -104,7 +104,8 @@ class Ranks:
         self.saw_bad_buffers = votes.bad_buffers > 0
 
         share = 1 - votes.idle / topology.team.size  # of the copies that took part
-        norm, _, nonfinite = _native.ledger_totals(tally.stats_of([[n / share for n in summed]])._ledger())
+        whole = _native.ledger_of_tallies([[number / share for number in summed]], ())
+        norm, _, nonfinite = _native.ledger_totals(whole)
         # A sum cannot tell the largest value, but the verdict asks only whether that is zero or huge.
         max_abs = 2 * _native.SQUARE_OVERFLOWS if votes.huge_value else float(norm > 0)
         flags = (votes.overflow > 0, votes.bad_terms > 0, votes.broken_weights > 0)
@@ -114,7 +115,7 @@ class Ranks:
         """This rank cannot get as far as `agree`, where the others are waiting for it."""
         topology = self.topology
         if topology is not None and self._options.wait and self._must_agree(topology, watched):
-            _vote(topology, [0.0] * tally.WIDTH, Votes(failed=1))
+            _vote(topology, [0.0] * _native.TALLY_SIZE, Votes(failed=1))
             topology.team.gather(str(error))
 
     def confer(self, event: Event, damage: Damage | None) -> tuple[Event, Damage | None]:
@@ -196,10 +197,10 @@ def _vote(topology: Topology, own_tally: list[float], own: Votes) -> tuple[list[
     """The one all-reduce of a step."""
     own = own._replace(likeness=topology.likeness, likeness_squared=topology.likeness**2)
     summed = topology.team.sum([*own_tally, *own])
-    votes = Votes(*summed[tally.WIDTH :])
+    votes = Votes(*summed[_native.TALLY_SIZE :])
     if int(votes.likeness) ** 2 != topology.team.size * int(votes.likeness_squared):
         raise ValueError(
             "the ranks of this device mesh hold different parameters, as pipeline stages do: "
             "give guard() the stages' process_group"
         )
-    return summed[: tally.WIDTH], votes
+    return summed[: _native.TALLY_SIZE], votes

@@ -16,7 +16,7 @@ from gradsan.backends.cuda.device import CupyDevice, Device, Launch, TorchDevice
 from gradsan.backends.cuda.known_answer import check_known_answer
 from gradsan.backends.portable import PortableBackend
 
-_ROW = 12  # doubles in a Record, and in a row of figures
+_ROW = _native.RECORD_BYTES // 8  # doubles in a Record, and in a row of figures
 _FEW_ROWS = 2048  # so few that to keep them costs less than a second allocation
 _ROWS_IN_ONE_READ = 256  # more take longer to copy than to wait for
 
