@@ -33,11 +33,10 @@ struct Step {
 
   GRADSAN_SHARED bool has_bad() const { return any(top() >= F::kFirstBad); }
 
-  // The usual failure.
-  GRADSAN_SHARED bool is_all_nan() const {
+  GRADSAN_SHARED bool is_all_from(typename F::Bits least) const {
     Bits bottom = bits[0] & F::kMagnitude;
     for (int v = 1; v < kCount; ++v) bottom = smaller(bottom, bits[v] & F::kMagnitude);
-    return !any(bottom < F::kFirstNan);
+    return !any(bottom < least);
   }
 };
 
@@ -52,21 +51,26 @@ class Triage {
   GRADSAN_SHARED bool sift(Step<F, kCount>& step, i64 at) {
     if (!step.has_bad()) return true;
     groups |= Groups(1) << u64(at) / kGroupBytes;
-    if (step.is_all_nan()) return all_nan_ += sizeof step / sizeof(typename F::Bits), false;
+    if (step.is_all_from(F::kFirstNan)) {  // the usual failure
+      all_nan_ += sizeof step / sizeof(typename F::Bits);
+      return false;
+    }
     for (auto& bits : step.bits) {
-      nan_.add(F::is_nan(bits)), posinf_.add(F::is_posinf(bits)), neginf_.add(F::is_neginf(bits));
-      bits = F::is_finite(bits) ? bits : 0;
+      const auto bad = !F::is_finite(bits);
+      bad_.add(bad), nan_.add(F::is_nan(bits)), neginf_.add(F::is_neginf(bits));
+      bits = bad ? 0 : bits;
     }
     return true;
   }
 
   GRADSAN_SHARED Sums counts() const {
     if (groups == 0) return {};
-    return {nan_.total() + all_nan_, posinf_.total(), neginf_.total(), 0, 0, 0};
+    const double nan = nan_.total(), neginf = neginf_.total();
+    return {nan + all_nan_, bad_.total() - nan - neginf, neginf, 0, 0, 0};
   }
 
  private:
-  Counter<F> nan_, posinf_, neginf_;
+  Counter<F> bad_, nan_, neginf_;
   int all_nan_ = 0;
 };
 
@@ -155,17 +159,18 @@ Groups scan(const u8* data, i64 bytes, bool detail, Record& record) {
   return found.bad_groups;
 }
 
-// Calls mend(bits, address) for each vector, except that steps of nothing but NaN are filled at once.
+// Calls mend(bits, address) for each vector, except that a step gets `fill` all over if none of its
+// magnitudes is below `least`.
 template <class F, class Mend>
-GRADSAN_SHARED void repair_with(u8* data, i64 bytes, u64 nan_fill, Mend mend) {
+GRADSAN_SHARED void repair_with(u8* data, i64 bytes, u64 fill, typename F::Bits least, Mend mend) {
   using Bits = typename Lanes<F>::Bits;
-  const Bits nan = splat(typename F::Bits(nan_fill));
+  const Bits filled = splat(typename F::Bits(fill));
   i64 at = 0;
   for (; at + kStepBytes <= bytes; at += kStepBytes) {
     prefetch<kStepBytes>(data + at, kBlockBytes);  // for the next scan, or memory would stand idle
     const auto step = Step<F, kChains>::at(data + at);
-    if (nan_fill != Fill::kKeep && step.is_all_nan()) {
-      for (int v = 0; v < kChains; ++v) memcpy(data + at + v * kVectorBytes, &nan, sizeof nan);
+    if (fill != Fill::kKeep && step.is_all_from(least)) {
+      for (int v = 0; v < kChains; ++v) memcpy(data + at + v * kVectorBytes, &filled, sizeof filled);
     } else {
       for (int v = 0; v < kChains; ++v) mend(step.bits[v], data + at + v * kVectorBytes);
     }
@@ -182,10 +187,10 @@ void repair(u8* data, i64 bytes, const Fill& fill) {
   const Bits keep = splat(One(Fill::kKeep));
   const u8* const end = data + bytes;
   if (fill.nan == fill.posinf && fill.nan == fill.neginf && fill.nan != Fill::kKeep) {  // as by default
-    return repair_with<F>(data, bytes, fill.nan,
+    return repair_with<F>(data, bytes, fill.nan, F::kFirstBad,
                           [&](Bits bits, u8* to) { store_where(!F::is_finite(bits), nan, to, end); });
   }
-  repair_with<F>(data, bytes, fill.nan, [&](Bits bits, u8* to) {
+  repair_with<F>(data, bytes, fill.nan, F::kFirstNan, [&](Bits bits, u8* to) {
     const Bits patch = F::is_nan(bits)      ? nan
                        : F::is_posinf(bits) ? posinf
                        : F::is_neginf(bits) ? neginf

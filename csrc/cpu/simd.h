@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/formats.h"
+#include "cpu/memory.h"
 
 #if defined(__x86_64__)
 // GCC 12 takes the deliberately undefined vectors in its own header for mistakes.
@@ -30,8 +31,6 @@ constexpr int kVectorBytes = 32;
 #else
 constexpr int kVectorBytes = 16;
 #endif
-
-constexpr i64 kLineBytes = 64, kPageBytes = 4096;  // or multiples
 
 template <class T, int kBytes>
 struct VectorOf {
@@ -59,13 +58,6 @@ GRADSAN_SHARED V load(const u8* data) {
   V vector;
   memcpy(&vector, data, sizeof vector);
   return vector;
-}
-
-// Fetches the kBytes that lie `ahead` into the second-level cache. They need not exist.
-template <i64 kBytes>
-GRADSAN_SHARED void prefetch(const u8* data, i64 ahead) {
-  for (i64 line = 0; line < kBytes; line += kLineBytes)
-    __builtin_prefetch(reinterpret_cast<const void*>(u64(data) + ahead + line), 0, 2);
 }
 
 // Reads no byte past the first `bytes`; the rest come from `padding`.

@@ -1,5 +1,7 @@
 #include "cpu/staging.h"
 
+#include "cpu/memory.h"
+
 namespace gradsan::cpu {
 namespace {
 
@@ -26,16 +28,21 @@ void flip_signs(Bits* values, i64 count, u8 signs) {
   if (count % 2) values[count - 1] ^= even;
 }
 
-// Calls move(address in the view, value in the block) for each value, with the longer side of a sheet inside.
-template <class Bits, class Move>
+// Calls move(address in the view, value in the block) for each value. Stores alone would leave memory idle,
+// so on the way back the next sheet is fetched meanwhile.
+template <bool kFetchesNext, class Bits, class Move>
 void pair_up(const View& view, i64 first, i64 count, Bits* block, Move move) {
   for_each_sheet(view, first, count, [&](const Sheet sheet) {
+    const auto [data, columns, rows, done] = sheet;
+    const i64 to_next = rows.size > 1 ? rows.size * rows.stride : columns.size * columns.stride;
     const auto line = [&](u8* address, Axis axis, Bits* value, i64 step) {
 #pragma GCC unroll 8
-      for (i64 i = 0; i < axis.size; ++i) move(address + i * axis.stride, value[i * step]);
+      for (i64 i = 0; i < axis.size; ++i) {
+        if (kFetchesNext) prefetch<1>(address + i * axis.stride, to_next);
+        move(address + i * axis.stride, value[i * step]);
+      }
     };
-    const auto [data, columns, rows, done] = sheet;
-    if (rows.size > columns.size) {
+    if (columns.size < 8 && rows.size > columns.size) {  // such a row would not fill the unrolled loop
       for (i64 c = 0; c < columns.size; ++c)
         line(data + c * columns.stride, rows, block + done + c, columns.size);
     } else {
@@ -59,8 +66,8 @@ void gather(const View& view, i64 first, i64 count, u8* block) {
         }
       });
     } else {
-      pair_up(view, first, count, values,
-              [](const u8* from, Bits& value) { memcpy(&value, from, sizeof value); });
+      pair_up<false>(view, first, count, values,
+                     [](const u8* from, Bits& value) { memcpy(&value, from, sizeof value); });
     }
     flip_signs(values, count, view.signs);
   });
@@ -72,10 +79,10 @@ void scatter(const View& view, i64 first, i64 count, u8* block, Writes writes) {
     Bits* const values = reinterpret_cast<Bits*>(block);
     flip_signs(values, count, view.signs);
     if (writes == Writes::kAll) {
-      pair_up(view, first, count, values, [](u8* to, Bits value) { memcpy(to, &value, sizeof value); });
+      pair_up<true>(view, first, count, values, [](u8* to, Bits value) { memcpy(to, &value, sizeof value); });
     } else {
       // An unchanged value is written onto itself in the block, since a branch here is hard to predict.
-      pair_up(view, first, count, values, [](u8* to, Bits& value) {
+      pair_up<true>(view, first, count, values, [](u8* to, Bits& value) {
         memmove(memcmp(to, &value, sizeof value) != 0 ? to : static_cast<void*>(&value), &value,
                 sizeof value);
       });
