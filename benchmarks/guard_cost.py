@@ -8,10 +8,7 @@ and not reached. A scan of the weights, which comes once in 100 steps, is timed 
 added. A missed target is a result, not a failure.
 """
 
-import argparse
-import json
-from pathlib import Path
-
+import step_runs
 import timing
 import torch
 import workloads
@@ -19,11 +16,8 @@ from report import duration
 from torch import nn
 
 import gradsan
-from gradsan.diagnose.environment import environment
-from gradsan.text import table
 
 MAX_NORM = 1e9
-CHECK_EVERY = 100
 SPEEDUPS = {"gpt2": 2.5, "resnet50": 2.5, "tiny": 10, "mlp": 3}  # over clip_grad_norm_
 SCALER_SPEEDUP = 4  # on a GPU, over GradScaler's check with clipping
 BUFFER_SHARE = 0.01  # of a training step
@@ -55,7 +49,7 @@ def scaler_with_clipping(parameters, device):
 def step_rows(workload, device, seconds):
     parameters = workloads.parameters(workloads.tensors(workload, device=device))
     model = nn.ParameterList(parameters)
-    waits = (True, False) if device == "cuda" else (True,)
+    waits = step_runs.wait_modes(device)
     guards = {f"wait={w}": idle_guard(parameters, model, wait=w, check_weights_every=None) for w in waits}
     rivals = {
         "clip_grad_norm_": lambda: nn.utils.clip_grad_norm_(parameters, MAX_NORM, foreach=True),
@@ -72,7 +66,7 @@ def step_rows(workload, device, seconds):
         if last.stats.backend != device or guard.counts.skipped or abs(last.norm / expected - 1) > 1e-6:
             raise RuntimeError(f"the guard's answer on {workload} is wrong, or not its kernels': {last}")
 
-    checks = max(times["checking"].wall - times["wait=True"].wall, 0) / CHECK_EVERY
+    checks = max(times["checking"].wall - times["wait=True"].wall, 0) / step_runs.CHECK_EVERY
     clip = min(list(rivals)[:2], key=lambda name: times[name].wall)
     targets = {clip: SPEEDUPS[workload]}
     if device == "cuda":
@@ -112,7 +106,7 @@ def buffer_rows(device, seconds):
     whole = timing.race({"step": training_step}, device, seconds=seconds)["step"].wall
     # One small gradient, so that the buffers' cost is not the difference of two large times.
     parameters = [model.fc.bias]
-    for wait in (True, False) if device == "cuda" else (True,):
+    for wait in step_runs.wait_modes(device):
         guards = {"with": model, "without": None}
         steps = {
             k: idle_guard(parameters, m, wait=wait, check_weights_every=None).step for k, m in guards.items()
@@ -130,40 +124,18 @@ def buffer_rows(device, seconds):
         }
 
 
-def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    add, offered = parser.add_argument, [*SPEEDUPS, "buffers"]
-    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--only", nargs="+", choices=offered, default=offered)
-    add("--threads", type=int, default=2, help="CPU threads (default: 2)")
-    add("--seconds", type=float, default=1.5, help="time spent sampling each row (default: 1.5)")
-    add("--json", type=Path, help="write every figure here, anew after each workload")
-    options = parser.parse_args(arguments)
-    torch.set_num_threads(options.threads)
-
-    run = {"device": options.device, "environment": {**environment(), "threads": options.threads}, "rows": []}
-    for workload in options.only:
-        settings = options.device, options.seconds
-        run["rows"] += buffer_rows(*settings) if workload == "buffers" else step_rows(workload, *settings)
-        if options.json:
-            options.json.write_text(json.dumps(run, indent=1))
-
-    print(", ".join(f"{key} {value}" for key, value in run["environment"].items()), end="\n\n")
-    header = ["row", "against", "guard", "that", "result", "target", ""]
-    print(*table(header, [cells(row) for row in run["rows"]], 2), sep="\n")
+def rows_of(name, device, seconds):
+    return buffer_rows(device, seconds) if name == "buffers" else step_rows(name, device, seconds)
 
 
-def cells(row):
-    times = duration(row["seconds"]), duration(row["rival_seconds"])
-    return [
-        row["name"],
-        row["rival"],
-        *times,
-        row["result"],
-        row["target"],
-        "met" if row["met"] else "MISSED",
-    ]
+def cells_of(row):
+    times = {
+        "guard": duration(row["seconds"]),
+        "against": row["rival"],
+        "that": duration(row["rival_seconds"]),
+    }
+    return {"row": row["name"], **times, "result": row["result"], "target": row["target"]}
 
 
 if __name__ == "__main__":
-    main()
+    step_runs.main(__doc__, [*SPEEDUPS, "buffers"], rows_of, cells_of, {"cpu": 1.5, "cuda": 1.5})

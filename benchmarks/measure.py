@@ -98,7 +98,7 @@ class Job:
         self.norm = workloads.exact_norm(tensors)
         self.max_norm = self.norm / 2 if row.call == "clip-hard" else NEVER_REACHED
         self.reset = None
-        if row.call == "clip-hard" or "nan" in row.variant:  # work that changes its input
+        if row.call == "clip-hard" or row.variant.endswith(("-nan", "-inf")):  # work that changes its input
             self.reset = partial(torch._foreach_copy_, tensors, [tensor.clone() for tensor in tensors])
 
     def gradsan(self):

@@ -8,7 +8,6 @@ scan of the weights is added. Each rank has one thread, and a call takes as long
 """
 
 import argparse
-import json
 import math
 import os
 import statistics
@@ -17,17 +16,17 @@ import tempfile
 import time
 from pathlib import Path
 
+import step_runs
 import torch
 import torch.distributed as dist
 import workloads
-from guard_cost import CHECK_EVERY, MAX_NORM, idle_guard
-from report import duration
+from guard_cost import MAX_NORM, idle_guard
+from report import duration, save
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import gradsan
 from gradsan.diagnose.environment import environment
-from gradsan.text import table
 
 RANKS = 2
 WORKLOADS = ["gpt2", "resnet50", "lora", "mlp"]
@@ -81,7 +80,7 @@ def row_of(workload, rounds):
     for norm in (guard.last.norm, calls["clip"]().item()):
         if guard.counts.skipped or abs(norm / expected - 1) > 1e-6:
             raise RuntimeError(f"the norm of {workload} is {expected}, not {norm}")
-    ours = times["guard"] + max(times["checking"] - times["guard"], 0) / CHECK_EVERY
+    ours = times["guard"] + max(times["checking"] - times["guard"], 0) / step_runs.CHECK_EVERY
     theirs = min(times["foreach"], times["no foreach"])
     return {
         "name": workload,
@@ -99,24 +98,19 @@ def run_rank(rank, store, options):
     rows = [row_of(workload, options.rounds) for workload in options.only]
     dist.destroy_process_group()
     if rank == 0:
-        show({"environment": environment(), "ranks": RANKS, "rows": rows}, options.json)
+        run = {"environment": environment(), "ranks": RANKS, "rows": rows}
+        save(run, options.json)
+        step_runs.show(run, cells_of)
 
 
-def show(run, path):
-    if path:
-        path.write_text(json.dumps(run, indent=1))
-    print(", ".join(f"{key} {value}" for key, value in run["environment"].items()), end="\n\n")
-    header = ["row", "guard", "gradsan's clip", "torch's clip", "guard / torch", f"at most {TARGET:.0%}"]
-    cells = [
-        [
-            row["name"],
-            *(duration(row[key]) for key in ("seconds", "clip_seconds", "rival_seconds")),
-            f"{row['share']:.0%}",
-            "met" if row["met"] else "MISSED",
-        ]
-        for row in run["rows"]
-    ]
-    print(*table(header, cells), sep="\n")
+def cells_of(row):
+    times = {"guard": "seconds", "gradsan's clip": "clip_seconds", "torch's clip": "rival_seconds"}
+    return {
+        "row": row["name"],
+        **{heading: duration(row[key]) for heading, key in times.items()},
+        "guard / torch": f"{row['share']:.0%}",
+        "at most": f"{TARGET:.0%}",
+    }
 
 
 def main():

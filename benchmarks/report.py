@@ -1,4 +1,6 @@
-"""A run's results as a table and as a chart."""
+"""A run's results as a file, a table and a chart."""
+
+import json
 
 from gradsan.text import table
 
@@ -10,12 +12,21 @@ def duration(seconds):
     return f"{seconds * 1e6:.3g} us"
 
 
+def heading(run):
+    return ", ".join(f"{key} {value}" for key, value in run["environment"].items())
+
+
+def save(run, path):
+    if path:
+        path.write_text(json.dumps(run, indent=1) + "\n")
+
+
 def text(run):
     cuda = run["device"] == "cuda"
     times = ["device", "wall"] if cuda else ["time"]
     gains = ["device", "wall"] if cuda else ["speed-up"]
     header = ["row", "fastest rival", *times, "GB/s", "of read", "target", *gains, "target", "extra MB", ""]
-    lines = [", ".join(f"{key} {value}" for key, value in run["environment"].items()), ""]
+    lines = [heading(run), ""]
     lines += table(header, [_cells(row, ["device", "wall"] if cuda else ["wall"]) for row in run["rows"]], 2)
     lines.append("")
     for name, found in run["startup"].items():

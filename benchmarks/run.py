@@ -8,7 +8,6 @@ It exits 1 if a row failed or was not run. A missed target is a result, not a fa
 """
 
 import argparse
-import json
 import os
 import sys
 import time
@@ -83,12 +82,7 @@ def run_rows(options, run):
         run["not_run"].remove(row.name)
         if options.suite != "targets":
             run["rows"].sort(key=lambda result: result["reached"])
-        save(run, options.json)
-
-
-def save(run, path):
-    if path:
-        path.write_text(json.dumps(run, indent=1) + "\n")
+        report.save(run, options.json)
 
 
 def main(arguments=None):
@@ -112,7 +106,7 @@ def main(arguments=None):
         run_rows(options, run)
     finally:
         print(report.text(run), flush=True)
-    save(run, options.json)
+    report.save(run, options.json)
     if options.chart:
         report.chart(run, options.chart)
     return 1 if run["failed"] or run["not_run"] else 0

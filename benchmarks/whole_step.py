@@ -8,11 +8,9 @@ every step clips; the learning rate is 0, so every step does the same work. A sc
 once in 100 steps, is timed apart and a hundredth of it added. A missed target is a result, not a failure.
 """
 
-import argparse
-import json
 import math
-from pathlib import Path
 
+import step_runs
 import timing
 import torch
 from report import duration
@@ -20,10 +18,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import gradsan
-from gradsan.diagnose.environment import environment
-from gradsan.text import table
 
-CHECK_EVERY = 100
 RIVAL = "clip_grad_norm_"
 
 
@@ -98,7 +93,7 @@ def rows_of(name, device, seconds):
     limit = gradient_norm() / 2
     guards = {
         f"wait={wait}": gradsan.guard(inner, model, max_norm=limit, check_weights_every=None, wait=wait)
-        for wait in ((True, False) if device == "cuda" else (True,))
+        for wait in step_runs.wait_modes(device)
     }
     for guard in guards.values():  # its first steps check the weights, and wait
         for _ in range(2):
@@ -118,7 +113,7 @@ def rows_of(name, device, seconds):
     for key, guard in guards.items():
         if guard.counts.clipped != guard.counts.steps:
             raise RuntimeError(f"the guard did not clip every step of {name}: {guard.counts}")
-        ours = walls[key] + check / CHECK_EVERY
+        ours = walls[key] + check / step_runs.CHECK_EVERY
         yield {
             "name": f"{name} {key}",
             "seconds": ours,
@@ -130,34 +125,15 @@ def rows_of(name, device, seconds):
         }
 
 
-def main(arguments=None):
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    add = parser.add_argument
-    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--only", nargs="+", choices=MODELS, default=list(MODELS))
-    add("--threads", type=int, default=2, help="CPU threads (default: 2)")
-    add("--seconds", type=float, help="time spent sampling each model (default: 10, or 1.5 on a GPU)")
-    add("--json", type=Path, help="write every figure here, anew after each model")
-    options = parser.parse_args(arguments)
-    torch.set_num_threads(options.threads)
-    seconds = {"cpu": 10, "cuda": 1.5}[options.device] if options.seconds is None else options.seconds
-
-    run = {"device": options.device, "environment": {**environment(), "threads": options.threads}, "rows": []}
-    for name in options.only:
-        run["rows"] += rows_of(name, options.device, seconds)
-        if options.json:
-            options.json.write_text(json.dumps(run, indent=1))
-
-    print(", ".join(f"{key} {value}" for key, value in run["environment"].items()), end="\n\n")
-    header = ["step", "guarded", "torch's clip", "no clip", "speed-up", "spread", ""]
-    print(*table(header, [cells(row) for row in run["rows"]]), sep="\n")
-
-
-def cells(row):
-    times = (duration(row[key]) for key in ("seconds", "rival_seconds", "unclipped_seconds"))
-    verdict = "met" if row["met"] else "MISSED"
-    return [row["name"], *times, f"{row['speedup']:.2f}x", f"{row['spread']:.0%}", verdict]
+def cells_of(row):
+    times = {"guarded": "seconds", "torch's clip": "rival_seconds", "no clip": "unclipped_seconds"}
+    return {
+        "step": row["name"],
+        **{heading: duration(row[key]) for heading, key in times.items()},
+        "speed-up": f"{row['speedup']:.3f}x",
+        "spread": f"{row['spread']:.0%}",
+    }
 
 
 if __name__ == "__main__":
-    main()
+    step_runs.main(__doc__, list(MODELS), rows_of, cells_of, {"cpu": 30, "cuda": 1.5})

@@ -88,9 +88,12 @@ VARIANTS = {
     "near-1e-25": lambda tensor: tensor * 1e-23,
     "some-nan": with_nan(0.001),
     "all-nan": lambda tensor: tensor.fill_(math.nan),
+    "all-inf": lambda tensor: tensor.fill_(math.inf),
     "channels-last": lambda tensor: tensor.contiguous(memory_format=torch.channels_last),
     "transposed": lambda tensor: tensor.T,
     "columns": lambda tensor: tensor[:, : tensor.shape[1] // 2],
+    "columns some-nan": lambda tensor: VARIANTS["columns"](VARIANTS["some-nan"](tensor)),
+    "short-rows": lambda tensor: tensor.view(-1, 16)[:, :8],
     "every-other": lambda tensor: tensor[::2],
     "unaligned": lambda tensor: tensor[1:],
 }
