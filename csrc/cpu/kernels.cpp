@@ -111,7 +111,7 @@ GRADSAN_SHARED Findings sum_squares(const u8* data, i64 bytes, int tier = 0) {
 
   for (const i64 whole = bytes & -kStepBytes; at < whole; end_round()) {
     for (const i64 end = smaller(at + kRoundBytes, whole); at < end;) {
-      prefetch<kStepBytes>(data + at, kPageBytes);  // the hardware stops at the end of a page
+      prefetch<kStepBytes, kCareful ? Cache::kFirst : Cache::kSecond>(data + at);
       add(Step<F, kChains>::at(data + at));
     }
   }
@@ -167,7 +167,7 @@ GRADSAN_SHARED void repair_with(u8* data, i64 bytes, u64 fill, typename F::Bits 
   const Bits filled = splat(typename F::Bits(fill));
   i64 at = 0;
   for (; at + kStepBytes <= bytes; at += kStepBytes) {
-    prefetch<kStepBytes>(data + at, kBlockBytes);  // for the next scan, or memory would stand idle
+    prefetch<kStepBytes, Cache::kFirst>(data + at);  // for the next scan, or memory would stand idle
     const auto step = Step<F, kChains>::at(data + at);
     if (fill != Fill::kKeep && step.is_all_from(least)) {
       for (int v = 0; v < kChains; ++v) memcpy(data + at + v * kVectorBytes, &filled, sizeof filled);
@@ -206,7 +206,7 @@ void scale(u8* data, i64 bytes, double factor) {
   const Multiplier<F> multiplier(factor);
   i64 at = 0;
   for (; at + kVectorBytes <= bytes; at += kVectorBytes) {
-    prefetch<kVectorBytes>(data + at, kPageBytes);
+    prefetch<kVectorBytes, Cache::kSecond>(data + at);
     const Bits product = Lanes<F>::times(load<Bits>(data + at), multiplier);
     memcpy(data + at, &product, sizeof product);
   }

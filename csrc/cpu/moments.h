@@ -82,7 +82,7 @@ Record with_detail(const u8* data, i64 bytes, const Sums& sums) {
   Vector<Real> l1{};
   Vector<double> total{};  // wide, so that the mean survives cancellation
   Lanes<F>::for_each(data, bytes, F::kOnes, [&](Bits bits, i64 at) {
-    prefetch<kVectorBytes>(data + at, bytes);  // for the next scan, or memory would stand idle
+    prefetch<kVectorBytes, Cache::kFirst>(data + at);  // for the next scan, or memory would stand idle
     zeros.add((bits & F::kMagnitude) == 0);
     range.add(finite_or(pivot, bits));
     // Summed by vector first, so that the long chains of additions have one link for each.

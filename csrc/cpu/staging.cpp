@@ -38,7 +38,7 @@ void pair_up(const View& view, i64 first, i64 count, Bits* block, Move move) {
     const auto line = [&](u8* address, Axis axis, Bits* value, i64 step) {
 #pragma GCC unroll 8
       for (i64 i = 0; i < axis.size; ++i) {
-        if (kFetchesNext) prefetch<1>(address + i * axis.stride, to_next);
+        if (kFetchesNext) prefetch<1, Cache::kSecond>(address + i * axis.stride, to_next);
         move(address + i * axis.stride, value[i * step]);
       }
     };
