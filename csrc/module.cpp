@@ -50,6 +50,9 @@ void bind_ledger(py::module_& module) {
   module.def("figure", [](py::bytes ledger, i64 position, size_t column) {
     return Ledger(std::move(ledger)).figure(position, column);
   });
+  module.def("nonfinite", [](py::bytes ledger, i64 position) {
+    return py::int_(py::float_(Ledger(std::move(ledger)).at(position).nonfinite()));
+  });
   module.def("figure_rows", [](py::bytes ledger) { return Ledger(std::move(ledger)).figure_rows(); });
   module.def("bad_positions", [](py::bytes ledger) { return Ledger(std::move(ledger)).bad_positions(); });
   module.def("tally", [](py::bytes ledger, const std::vector<std::pair<i64, double>>& weighted, double unit) {

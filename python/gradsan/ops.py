@@ -16,7 +16,7 @@ from gradsan.backends import chosen, portable
 from gradsan.backends.base import Repair
 from gradsan.backends.cpu import CpuBackend
 from gradsan.sharding import Sharding, is_sharded
-from gradsan.stats import MixedLedger, Stats
+from gradsan.stats import TOTAL, MixedLedger, Stats
 from gradsan.team import has_ranks
 
 
@@ -89,9 +89,9 @@ def _clip_shards(sharding: Sharding, max_norm: float, order: float, error_if_non
     shards = sharding.shards()
     batch = collect_grads(shards)
     ledger = _native.ledger_of_tallies([sharding.team.sum(sharding.tally(measure(batch)))], ())
-    *_, nonfinite = _native.ledger_totals(ledger)
+    nonfinite = _native.nonfinite(ledger, TOTAL)
     if error_if_nonfinite and nonfinite:
-        raise RuntimeError(f"the gradients hold {nonfinite:,.0f} non-finite values, so cannot be clipped")
+        raise RuntimeError(f"the gradients hold {nonfinite:,} non-finite values, so cannot be clipped")
     if order == 2 or nonfinite:
         norm, factor = _native.clipping(ledger, max_norm, 2)
     else:
@@ -126,19 +126,9 @@ def measure(batch: Batch, detail: bool = False, repair: Repair | None = None) ->
     places = batch.places
     if len(places) == 1:
         backend = chosen[places[0]]
-        ledger = backend.scan(batch, 0, detail, repair)
-        stats = Stats(ledger, batch.names, detail, backend.name)
-    elif places:
-        ledgers = [chosen[name].scan(batch, place, detail, repair) for place, name in enumerate(places)]
-        served = {chosen[name].name for name in places}
-        stats = Stats(
-            MixedLedger(ledgers, len(batch)),
-            batch.names,
-            detail,
-            served.pop() if len(served) == 1 else "mixed",
-        )
+        stats = Stats(backend.scan(batch, 0, detail, repair), batch.names, detail, backend.name)
     else:
-        stats = Stats(CpuBackend().scan(batch, 0, detail, repair), batch.names, detail, CpuBackend.name)
+        stats = _measure_apart(batch, detail, repair)
 
     if repair is not None and batch.touched:
         # Entries that share memory have all been counted by now.
@@ -147,6 +137,15 @@ def measure(batch: Batch, detail: bool = False, repair: Repair | None = None) ->
             chosen[entry.places[0]].scan(entry, 0, False, repair)
         commit(batch)
     return stats
+
+
+def _measure_apart(batch: Batch, detail: bool, repair: Repair | None) -> Stats:
+    # With no array at all, the CPU's backend still checks the replacements and fills the ledger.
+    backends = [chosen[name] for name in batch.places] or [CpuBackend()]
+    ledgers = [backend.scan(batch, place, detail, repair) for place, backend in enumerate(backends)]
+    served, *others = {backend.name for backend in backends}
+    source = MixedLedger(ledgers, len(batch)) if len(ledgers) > 1 else ledgers[0]
+    return Stats(source, batch.names, detail, "mixed" if others else served)
 
 
 def scale(batch: Batch, factor: float | torch.Tensor) -> None:

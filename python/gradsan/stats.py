@@ -23,10 +23,9 @@ def _figure(name: str, kind: type[int] | type[float], doc: str) -> Any:
     def read(stats: Stats) -> float | None:
         if column >= _PLAIN_COLUMNS and not stats._detail:
             return None
-        ledger, position = stats._source, stats._position
-        if not isinstance(ledger, bytes):
-            ledger = ledger.read_total() if position == TOTAL else ledger.read()
-        return kind(_native.figure(ledger, position, column))
+        source = stats._source
+        ledger = source if isinstance(source, bytes) else stats._read_back(source)
+        return kind(_native.figure(ledger, stats._position, column))
 
     return property(read, doc=doc)
 
@@ -69,7 +68,10 @@ class Stats:
 
     @property
     def nonfinite(self) -> int:
-        return self.nan + self.posinf + self.neginf
+        source = self._source
+        return _native.nonfinite(
+            source if isinstance(source, bytes) else self._read_back(source), self._position
+        )
 
     @property
     def finite(self) -> bool:
@@ -144,6 +146,10 @@ class Stats:
     def _ledger(self) -> bytes:
         source = self._source
         return source if isinstance(source, bytes) else source.read()
+
+    def _read_back(self, source: DeviceLedger) -> bytes:
+        """As much of the ledger as these figures need."""
+        return source.read_total() if self._position == TOTAL else source.read()
 
     def _entry(self, position: int) -> Stats:
         return Stats(self._source, self._names, self._detail, self.backend, position)

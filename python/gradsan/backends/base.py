@@ -45,7 +45,7 @@ class Backend(ABC):
     name: str
 
     @abstractmethod
-    def scan(self, batch: Batch, place: int, detail: bool, repair: Repair | None) -> bytes | DeviceLedger:
+    def scan(self, batch: Batch, place: int, detail: bool, repair: Repair | None, /) -> bytes | DeviceLedger:
         """Reads the entries, and repairs those that share no memory."""
 
     @abstractmethod

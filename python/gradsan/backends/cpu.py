@@ -8,7 +8,7 @@ import torch
 
 from gradsan import _native
 from gradsan._native import Batch
-from gradsan.backends.base import Backend, Repair
+from gradsan.backends.base import Backend
 
 if level := os.environ.get("GRADSAN_CPU_LEVEL"):
     try:
@@ -20,8 +20,7 @@ if level := os.environ.get("GRADSAN_CPU_LEVEL"):
 class CpuBackend(Backend):
     name = "cpu"
 
-    def scan(self, batch: Batch, place: int, detail: bool, repair: Repair | None) -> bytes:
-        return _native.cpu_scan(batch, place, detail, repair)
+    scan = staticmethod(_native.cpu_scan)  # a method round it would add a twentieth to a small call
 
     def scale(self, batch: Batch, place: int, factor: float | torch.Tensor) -> None:
         if (factor := float(factor)) != 1:
