@@ -79,16 +79,29 @@ def test_strided_views_longer_than_a_chunk_are_read_and_repaired(backend):
         assert_same_bits(base, after)
 
 
+def vast(backend, count):
+    if backend.device == "cpu":  # untouched pages cost nothing
+        return torch.frombuffer(mmap.mmap(-1, 2 * count, flags=mmap.MAP_PRIVATE), dtype=torch.float16)
+    return torch.empty(count, dtype=torch.float16, device=backend.device)
+
+
 def test_strides_of_over_four_gigabytes_do_not_wrap(backend):
     stride = (1 << 31) + 8
-    if backend.device == "cpu":  # untouched pages cost nothing
-        base = torch.frombuffer(mmap.mmap(-1, 2 * stride + 64, flags=mmap.MAP_PRIVATE), dtype=torch.float16)
-    else:
-        base = torch.empty(stride + 32, dtype=torch.float16, device=backend.device)
+    base = vast(backend, stride + 32)
     base[:20], base[stride : stride + 20] = 1.0, NAN
     stats = gradsan.sanitize(base.as_strided((2, 20), (stride, 1)), nan=2.0)
     assert (stats.nan, stats.max_abs) == (20, 1.0)
     assert base[stride : stride + 20].tolist() == [2.0] * 20
+
+
+def test_a_column_that_spans_over_four_gigabytes_does_not_wrap(backend):
+    before, step = values(8192, torch.float16), (1 << 18) + 1001  # whole tiles, which load a way of their own
+    before[-24:] = NAN
+    column = vast(backend, len(before) * step)[::step].copy_(before)
+    expected = figures(before)
+    assert_matches(gradsan.sanitize(column, nan=0.0), expected)
+    gradsan.clip_grad_norm_(with_grad(column), 1.0)
+    assert_scaled(column, repaired(before), 1 / (expected.norm + 1e-6))
 
 
 @pytest.mark.parametrize(
