@@ -15,7 +15,8 @@ import gradsan
 def test_the_norm_of_a_hundred_million_values_does_not_drift(fast_backend, dtype):
     row = values(100_003, dtype, shift=1.0)
     expected = figures(row)
-    stats = gradsan.scan(fast_backend.put(row).expand(1000, -1), detail=True)
+    # Each window is the row, rotated. An expanded row would be read only once.
+    stats = gradsan.scan(fast_backend.put(row).repeat(2).unfold(0, len(row), 97)[:1000], detail=True)
     assert (stats.numel, stats.backend) == (100_003_000, fast_backend.name)
     assert_close("norm", stats.norm, expected.norm * math.sqrt(1000), expected.norm_error)
     assert (stats.l1, stats.mean, stats.std) == pytest.approx(

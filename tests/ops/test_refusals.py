@@ -61,7 +61,7 @@ def test_an_unnamed_entry_is_refused_by_position():
 def test_a_freed_gradient_is_refused_and_no_other_is_clipped():
     good, freed = with_grad(torch.tensor([3.0, 4.0])), with_grad(torch.ones(100_000))
     freed.grad.untyped_storage().resize_(0)
-    with refused("1"):
+    with refused("entry 1 "):
         gradsan.clip_grad_norm_([good, freed], 1.0)
     assert good.grad.tolist() == [3.0, 4.0]
 
