@@ -1,5 +1,6 @@
 """Seeded inputs for the tests: formats, values, awkward sizes and views."""
 
+import contextlib
 import dataclasses
 import math
 import subprocess
@@ -9,7 +10,10 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import strategies as st
+from native import ROOT
 from oracle import INTEGERS
+
+import gradsan
 
 NAN, INF = math.nan, math.inf
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2]
@@ -19,6 +23,8 @@ FORMATS = REAL + COMPLEX
 
 # In bytes, where the kernels change course: vectors, a warp's loads, a block, a tile and chunks.
 EDGES = [16, 32, 64, 512, 4 << 10, 8 << 10, 16 << 10, 64 << 10, 128 << 10, 256 << 10]
+
+each_call = pytest.mark.parametrize("call", [gradsan.scan, gradsan.sanitize], ids=["scan", "sanitize"])
 
 
 def each_format(formats=FORMATS):
@@ -78,6 +84,24 @@ def run_python(source, **options):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def run_script(path, *arguments, timeout=None):
+    """Runs a script of the repository to a good end, and returns the finished process."""
+    command = [sys.executable, ROOT / path, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@contextlib.contextmanager
+def gpu_waits(mode):
+    """Torch warns of, or refuses, every call that waits for the GPU."""
+    torch.cuda.set_sync_debug_mode(mode)
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,17 +1,12 @@
 """The survival study and the whole-step benchmark run, and their faults do what they say."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+from samples import run_script
 
 
 def results_of(script, folder, *arguments):
-    command = [sys.executable, BENCHMARKS / script, "--json", folder / "results.json", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_script(f"benchmarks/{script}", "--json", folder / "results.json", *arguments)
     return json.loads((folder / "results.json").read_text())
 
 

@@ -1,12 +1,11 @@
 """What only a GPU can show of torch tensors: no waits, streams, graphs, threads and devices."""
 
 import concurrent.futures
-import contextlib
 
 import pytest
 import torch
 from oracle import assert_matches, assert_same_bits, assert_scaled, figures, repaired
-from samples import INF, NAN, run_python, values, with_grad
+from samples import INF, NAN, gpu_waits, run_python, values, with_grad
 
 import gradsan
 
@@ -54,15 +53,6 @@ def compiled():
     torch.cuda.synchronize()
 
 
-@contextlib.contextmanager
-def waits_forbidden():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
 def keep_busy():
     """Occupies the current stream for about 0.2 s, so that work on any other stream would overtake it."""
     torch.cuda._sleep(400_000_000)
@@ -72,7 +62,7 @@ def keep_busy():
 def test_no_call_waits_until_a_python_number_is_read():
     before = sources()
     tensors, parameters = on_gpu(before)
-    with waits_forbidden():
+    with gpu_waits("error"):
         with pytest.raises(RuntimeError, match="synchroniz"):
             tensors[0][0].item()
         results = all_calls(tensors, parameters)

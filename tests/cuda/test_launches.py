@@ -4,7 +4,7 @@ import pytest
 import torch
 from emulator import EmulatedDevice, serving
 from oracle import assert_matches, assert_scaled, figures, repaired
-from samples import INF, NAN, values, with_grad
+from samples import INF, NAN, each_call, values, with_grad
 
 import gradsan
 from gradsan.backends.cuda.compiler import Tuning
@@ -13,14 +13,14 @@ GPT2_TENSORS = 148
 
 
 def launched(device, call):
-    """The kernels of a call that is not the first, without their template arguments."""
+    """The kernels of a call that is not the first."""
     call()
     device.forget()
     call()
-    return [kernel.partition("<")[0] for kernel in device.launches]
+    return device.kernels()
 
 
-@pytest.mark.parametrize("call", [gradsan.scan, gradsan.sanitize], ids=["scan", "sanitize"])
+@each_call
 def test_a_models_tensors_take_two_launches_and_no_wait(emulator, call):
     tensors = [values(n, bad=0.01) for n in range(GPT2_TENSORS)]
     assert launched(emulator, lambda: call(tensors).tensor) == ["scan", "finish"]

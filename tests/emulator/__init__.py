@@ -121,6 +121,10 @@ class EmulatedDevice(TorchDevice):
         self.launches = []  # the names of the kernels
         self.reads = 0  # times that the host would have waited
 
+    def kernels(self):
+        """The launches, without their template arguments."""
+        return [name.partition("<")[0] for name in self.launches]
+
     def stream(self):
         return 0
 

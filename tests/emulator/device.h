@@ -13,7 +13,6 @@
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __noinline__
 #define __launch_bounds__(...)
 #define __grid_constant__
 // A library's thread-local variables lie side by side where the loader can find them, to be poisoned.

@@ -14,6 +14,7 @@ from training import (
     NAN,
     assert_same_bits,
     backward,
+    both_ways,
     exact_norm,
     guarded,
     network,
@@ -192,7 +193,7 @@ def test_shared_gradient_is_scaled_once():
     assert (first.item(), second.item()) == pytest.approx((-1, -1), rel=1e-5)
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_groups_added_later_and_frozen_parameters_are_followed(wait):
     model = network()
     guard = gradsan.guard(optim.SGD(model.out.parameters(), 0.1, 0.9, fused=True), model, wait=wait)
@@ -245,7 +246,7 @@ def test_pickled_model_and_inner_optimizer_do_not_need_gradsan():
     assert not loaded.load_state_dict(model.state_dict()).missing_keys
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
 @pytest.mark.parametrize("held_by_model", [False, True])
 def test_copy_goes_on_like_the_original_and_apart_from_it(wait, duplicate, held_by_model):
@@ -276,7 +277,7 @@ def test_step_inside_a_compiled_function_still_skips():
         assert torch.equal(model.fc.weight, before) == guard.last.skipped == bool(fault)
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_step_by_which_distributed_checkpoint_makes_state_goes_through_and_teaches_nothing(wait):
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 

@@ -5,11 +5,21 @@ import copy
 import pytest
 import torch
 from torch import nn
-from training import INF, NAN, assert_same_bits, backward, guarded, network, snapshot, train_step, warnings_in
+from training import (
+    INF,
+    NAN,
+    assert_same_bits,
+    backward,
+    both_ways,
+    guarded,
+    network,
+    snapshot,
+    train_step,
+    warnings_in,
+)
 
 import gradsan
 
-both_ways = pytest.mark.parametrize("wait", [True, False])
 LARGE = 2**19
 
 

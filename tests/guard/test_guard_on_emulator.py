@@ -20,10 +20,6 @@ def gpt2_in_miniature():
     return model
 
 
-def kernels(emulator):
-    return [name.partition("<")[0] for name in emulator.launches]
-
-
 @pytest.mark.parametrize("options", [{}, {"max_norm": 1.0, "skip_norm": "auto", "on_nonfinite": "zero"}])
 def test_clean_step_over_148_gradients_takes_four_launches_and_reads_nothing_back(emulator, options):
     model, guard = guarded(gpt2_in_miniature(), wait=False, **options)
@@ -32,7 +28,7 @@ def test_clean_step_over_148_gradients_takes_four_launches_and_reads_nothing_bac
         emulator.forget()
         guard.watch(loss=torch.tensor(1.0))
         guard.step()
-    assert (kernels(emulator), emulator.reads) == (["scan", "finish", "judge_step", "scale"], 0)
+    assert (emulator.kernels(), emulator.reads) == (["scan", "finish", "judge_step", "scale"], 0)
 
 
 def test_bad_step_is_named_without_reading_anything_back(emulator, caplog):
@@ -53,7 +49,7 @@ def test_clean_step_that_waits_reads_each_gradient_once_and_waits_once(emulator)
         emulator.forget()
         guard.step()
     assert guard.last.stats.finite and guard.last.norm > 0
-    assert (kernels(emulator), emulator.reads) == (["scan", "finish"] * 2, 1)  # gradients, then buffers
+    assert (emulator.kernels(), emulator.reads) == (["scan", "finish"] * 2, 1)  # gradients, then buffers
 
 
 def capture(guard, emulator):

@@ -1,26 +1,16 @@
 """What only a GPU can show: waits, streams, graphs, and several devices."""
 
-import contextlib
 import warnings
 
 import pytest
 import torch
+from samples import gpu_waits
 from torch import nn, optim
-from training import NAN, assert_same_bits, batch, exact_norm, network, snapshot, warnings_in
+from training import NAN, assert_same_bits, batch, both_ways, exact_norm, network, snapshot, warnings_in
 
 import gradsan
 
 pytestmark = pytest.mark.gpu
-
-
-@contextlib.contextmanager
-def waits(mode):
-    """Torch warns of, or refuses, every call that waits for the GPU."""
-    torch.cuda.set_sync_debug_mode(mode)
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 class Run:
@@ -60,7 +50,7 @@ def test_good_and_bad_steps_never_wait_and_end_like_a_guard_that_does(scaled, ca
     inputs, run = batches(130, bad=(5, 60, 61), surges=(50, 90)), Run(wait=False, **options)
     for x in inputs[:2]:
         run.step(x)
-    with waits("error"):
+    with gpu_waits("error"):
         for x in inputs[2:]:
             run.step(x)
     assert "step 6 skipped" in warnings_in(caplog)[0] and "fc.weight" in warnings_in(caplog)[0]
@@ -87,7 +77,7 @@ def test_clean_step_that_waits_does_so_once(scaled):
     inputs, run = batches(3), Run(scaled=scaled, max_norm=1e6)
     for x in inputs[:2]:
         run.step(x)
-    with waits("warn"), warnings.catch_warnings(record=True) as caught:
+    with gpu_waits("warn"), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         run.step(inputs[2])
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
@@ -102,7 +92,7 @@ def on_side_stream(run, inputs):
     torch.cuda.current_stream().wait_stream(stream)
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_steps_on_a_side_stream_are_right(wait):
     inputs, run = batches(12, bad=(3, 11)), Run(wait=wait, max_norm=0.5)
     on_side_stream(run, inputs)
@@ -170,7 +160,7 @@ def test_parameters_on_the_cpu_and_the_gpu_share_one_verdict():
         gradsan.guard(optim.SGD(weights, fused=True), wait=False)
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_model_that_moves_to_the_gpu_after_wrapping_is_protected(wait):
     model = network()
     guard = gradsan.guard(optim.AdamW(model.parameters(), fused=True), model, wait=wait)
@@ -185,7 +175,7 @@ def test_model_that_moves_to_the_gpu_after_wrapping_is_protected(wait):
     assert guard.counts.skipped == 2
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_large_integer_buffer_takes_no_more_gpu_memory_and_is_restored(wait):
     run = Run(wait=wait)
     run.model.register_buffer("packed", torch.ones(2**24, dtype=torch.int32, device="cuda"))

@@ -16,6 +16,7 @@ from training import (
     NAN,
     assert_same_bits,
     backward,
+    both_ways,
     exact_norm,
     guarded,
     network,
@@ -97,7 +98,7 @@ def test_muon_and_adamw_under_one_verdict_equal_a_bare_run(script):
     assert_same_bits(snapshot(model, guard), (bare_model.state_dict(), [each.state_dict() for each in bare]))
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_random_streams_are_untouched(wait, tmp_path):
     model = network()
     before = torch.get_rng_state(), random.getstate()
@@ -116,7 +117,7 @@ def test_clean_step_writes_no_gradient():
     assert_same_bits([(p.grad, p.grad._version) for p in model.parameters()], before)
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 @pytest.mark.parametrize("fault", ["input", "inf", "spike"])
 def test_skipped_step_clears_the_gradients(wait, fault):
     model, guard = guarded(wait=wait)
@@ -150,7 +151,7 @@ def test_bad_micro_batch_drops_the_whole_accumulated_step():
     assert_same_bits(snapshot(model, guard), before)
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_clipping_agrees_with_torch(wait):
     model, guard = guarded(max_norm=0.05, wait=wait)
     bare_model = network()
@@ -168,7 +169,7 @@ def test_clipping_agrees_with_torch(wait):
     assert guard.counts.clipped == 3
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_guard_keeps_no_graph_and_no_gradient_alive(wait):
     model, guard = guarded(wait=wait)
     for fault in (None, None, "nan"):
@@ -184,7 +185,7 @@ def test_guard_keeps_no_graph_and_no_gradient_alive(wait):
         assert [ref() for ref in held] == [None] * 3
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_dropped_guard_is_freed_at_once_and_unhooks_the_model(wait):
     model, guard = guarded(wait=wait)
     train_step(model, guard)
@@ -198,7 +199,7 @@ def test_dropped_guard_is_freed_at_once_and_unhooks_the_model(wait):
     assert not model.bn._load_state_dict_post_hooks
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_memory_does_not_grow_with_the_number_of_steps(wait, caplog):
     caplog.set_level("ERROR", "gradsan")  # pytest keeps every warning
     weight = torch.nn.Parameter(torch.ones(3))

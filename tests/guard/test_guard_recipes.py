@@ -3,7 +3,17 @@
 import pytest
 import torch
 from torch import nn
-from training import NAN, assert_same_bits, batch, exact_norm, guarded, snapshot, train_step, warnings_in
+from training import (
+    NAN,
+    assert_same_bits,
+    batch,
+    both_ways,
+    exact_norm,
+    guarded,
+    snapshot,
+    train_step,
+    warnings_in,
+)
 
 import gradsan
 
@@ -37,7 +47,7 @@ def test_huge_finite_gradients_are_clipped_and_not_zeroed():
     torch.testing.assert_close(model.fc.weight.grad.double(), expected, rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_a_few_nan_in_a_convolution_are_zeroed_and_the_step_is_taken(wait, caplog):
     def run(fill, wrap):
         torch.manual_seed(0)

@@ -6,12 +6,23 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from training import INF, NAN, Dial, backward, exact_norm, guarded, network, train_step, warnings_in
+from training import (
+    INF,
+    NAN,
+    Dial,
+    backward,
+    both_ways,
+    exact_norm,
+    guarded,
+    network,
+    train_step,
+    warnings_in,
+)
 
 import gradsan
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_last_describes_the_step(wait):
     model, guard = guarded(wait=wait)
     assert (guard.last.step, guard.last.skipped, guard.last.bad, guard.incident) == (0, False, [], None)
@@ -28,7 +39,7 @@ def test_last_describes_the_step(wait):
     assert last.step == 2 and last.stats.finite
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 @pytest.mark.parametrize(
     ("values", "bad"),
     [
@@ -64,7 +75,7 @@ def test_term_that_is_no_number_is_refused_with_its_fellows():
     assert not dial.step(1).skipped
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_incident_holds_the_evidence_and_is_saved(wait, tmp_path, caplog):
     model, guard = guarded(wait=wait, max_norm=5.0, incident_dir=tmp_path)
     guard.note(stale=1)

@@ -2,12 +2,11 @@
 
 import pytest
 import torch
-from training import NAN, assert_same_bits, batch, guarded, network, snapshot, warnings_in
+from training import NAN, assert_same_bits, batch, both_ways, guarded, network, snapshot, warnings_in
 
 import gradsan
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-both_ways = pytest.mark.parametrize("wait", [True, False])
 
 
 def scaled_step(model, optimizer, scaler, index=0, unscale=False, blow_up=1.0, poison=False):

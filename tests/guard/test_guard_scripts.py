@@ -2,23 +2,14 @@
 
 import json
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).parents[2]
-
-
-def output_of(script, *arguments):
-    command = [sys.executable, ROOT / script, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+from samples import run_script
 
 
 def test_corrupt_batches_ruin_the_bare_digits_model_and_not_the_guarded_one():
     pytest.importorskip("sklearn")
-    accuracies = dict(re.findall(r"(\w+): accuracy ([\d.]+)%", output_of("examples/digits.py")))
+    accuracies = dict(re.findall(r"(\w+): accuracy ([\d.]+)%", run_script("examples/digits.py").stdout))
     assert float(accuracies["bare"]) < 20 and float(accuracies["guarded"]) > 95
 
 
@@ -26,7 +17,7 @@ def test_learned_limit_meets_its_targets_on_real_models(tmp_path):
     pytest.importorskip("sklearn")
     models = ["convnet", "autoencoder", "lstm"]
     results = tmp_path / "study.json"
-    output_of("benchmarks/auto_limits.py", "--steps=400", "--seeds=1", "--json", results, "--only", *models)
+    run_script("benchmarks/auto_limits.py", "--steps=400", "--seeds=1", "--json", results, "--only", *models)
     rows = json.loads(results.read_text())
     assert [row["model"] for row in rows] == models
     assert all(row["skipped"] < 0.005 and row["caught"] >= 0.99 and row["spikes"] > 200 for row in rows)
@@ -34,5 +25,5 @@ def test_learned_limit_meets_its_targets_on_real_models(tmp_path):
 
 def test_cost_benchmark_writes_its_rows(tmp_path):
     results = tmp_path / "cost.json"
-    output_of("benchmarks/guard_cost.py", "--device=cpu", "--only=mlp", "--seconds=0", "--json", results)
+    run_script("benchmarks/guard_cost.py", "--device=cpu", "--only=mlp", "--seconds=0", "--json", results)
     assert [row["name"] for row in json.loads(results.read_text())["rows"]] == ["mlp wait=True"]

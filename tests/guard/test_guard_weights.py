@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from training import INF, NAN, guarded, network, snapshot, train_step
+from training import INF, NAN, both_ways, guarded, network, snapshot, train_step
 
 import gradsan
 
@@ -58,7 +58,7 @@ def test_state_that_overflows_is_named():
         train_step(model, guard, fault="spike")
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 @pytest.mark.parametrize("part", ["model", "state"])
 def test_first_step_after_a_load_checks_the_checkpoint(wait, part):
     model, guard = guarded(wait=wait)
@@ -77,7 +77,7 @@ def test_first_step_after_a_load_checks_the_checkpoint(wait, part):
         step_with_good_gradients(model, guard)
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 @pytest.mark.parametrize("loaded", [False, True])
 def test_inf_that_a_weight_held_when_wrapped_or_loaded_is_no_fault_but_more_is(wait, loaded):
     model = network()

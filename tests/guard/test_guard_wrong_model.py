@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn, optim
-from training import backward, batch, guarded, network, train_step, warnings_in
+from training import backward, batch, both_ways, guarded, network, train_step, warnings_in
 
 import gradsan
 
@@ -16,7 +16,7 @@ def trained_before():
     return model
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 @pytest.mark.parametrize(
     "make_other",
     [network, trained_before, lambda: network().requires_grad_(False), lambda: nn.Linear(3, 3)],

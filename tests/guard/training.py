@@ -4,12 +4,14 @@ import copy
 import logging
 import math
 
+import pytest
 import torch
 from torch import nn
 
 import gradsan
 
 NAN, INF = math.nan, math.inf
+both_ways = pytest.mark.parametrize("wait", [True, False])
 
 
 def network(seed=0, device="cpu"):
@@ -50,6 +52,15 @@ def train_step(model, optimizer, index=0, fault=None):
     optimizer.zero_grad()
     backward(model, index, fault)
     optimizer.step()
+
+
+def bare_run(batches, seed=0):
+    """The twin of `guarded()`, with no guard, after a step on each of these batches."""
+    model = network(seed)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
+    for index in batches:
+        train_step(model, optimizer, index)
+    return model, optimizer
 
 
 def snapshot(model, optimizer):

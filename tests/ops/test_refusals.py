@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from samples import INF, NAN, with_grad
+from samples import INF, NAN, each_call, with_grad
 from torch._subclasses import FakeTensorMode
 
 import gradsan
@@ -44,7 +44,7 @@ UNREADABLE = {
 }
 
 
-@pytest.mark.parametrize("call", [gradsan.scan, gradsan.sanitize], ids=["scan", "sanitize"])
+@each_call
 @pytest.mark.parametrize("kind", UNREADABLE)
 def test_an_unreadable_entry_is_refused_by_name(call, kind):
     first = torch.tensor([NAN])
@@ -66,7 +66,7 @@ def test_a_freed_gradient_is_refused_and_no_other_is_clipped():
     assert good.grad.tolist() == [3.0, 4.0]
 
 
-@pytest.mark.parametrize("call", [gradsan.scan, gradsan.sanitize], ids=["scan", "sanitize"])
+@each_call
 @pytest.mark.parametrize(
     "module", [torch.nn.Linear(2, 2), torch.nn.Sequential(), torch.nn.ModuleDict()], ids=type
 )

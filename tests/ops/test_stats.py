@@ -9,12 +9,11 @@ import weakref
 import pytest
 import torch
 from oracle import assert_matches, figures
-from samples import INF, NAN, values
+from samples import INF, NAN, each_call, values
 
 import gradsan
 
 DETAILS = ("l1", "min", "max", "mean", "std", "zeros")
-each_call = pytest.mark.parametrize("call", [gradsan.scan, gradsan.sanitize], ids=["scan", "sanitize"])
 
 
 @pytest.fixture

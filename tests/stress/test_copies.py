@@ -10,6 +10,7 @@ from guard.training import (
     NAN,
     assert_same_bits,
     backward,
+    both_ways,
     guarded,
     network,
     snapshot,
@@ -19,8 +20,6 @@ from guard.training import (
 
 import gradsan
 from gradsan.guarding.supervisor import Supervisor
-
-both_ways = pytest.mark.parametrize("wait", [True, False])
 
 
 @pytest.fixture(params=["deepcopy", "pickle"])

@@ -15,7 +15,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from guard.training import NAN, assert_same_bits, backward, guarded, network, snapshot, train_step
+from guard.training import (
+    NAN,
+    assert_same_bits,
+    backward,
+    bare_run,
+    both_ways,
+    guarded,
+    snapshot,
+    train_step,
+)
 
 import gradsan
 
@@ -60,19 +69,11 @@ def interrupted_runs(start, files=PACKAGE):
             torch.set_grad_enabled(True)  # tracing can raise where no signal can: as a `with` block ends
 
 
-def bare_run(batches):
-    model = network()
-    optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
-    for index in batches:
-        train_step(model, optimizer, index)
-    return model, optimizer
-
-
 def same_weights(model, other):
     return all(map(torch.equal, model.parameters(), other.parameters()))
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 @pytest.mark.parametrize(("earlier", "fault"), [(0, None), (2, None), (2, "input"), (2, "spike")])
 def test_step_interrupted_at_any_line_is_taken_whole_or_not_at_all(earlier, fault, wait):
     def start():
@@ -101,7 +102,7 @@ def test_step_interrupted_at_any_line_is_taken_whole_or_not_at_all(earlier, faul
         assert optimizer.last.step == optimizer.counts.steps
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 @pytest.mark.parametrize("then_scaled", [True, False])
 def test_interrupted_step_leaves_no_loss_scale_behind(wait, then_scaled):
     def start():
@@ -119,7 +120,7 @@ def test_interrupted_step_leaves_no_loss_scale_behind(wait, then_scaled):
         assert (optimizer.last.norm, optimizer.last.skipped) == (5, False)
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_interrupt_does_not_hide_broken_weights(wait):
     def start():
         model, optimizer = guarded(wait=wait, check_weights_every=3, patience=None)
@@ -139,7 +140,7 @@ def test_interrupt_does_not_hide_broken_weights(wait):
                 train_step(model, optimizer, index)
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_real_ctrl_c_leaves_the_weights_of_before_or_after_and_good_buffers(wait, monkeypatch):
     # Python drops an interrupt that lands in a finalizer. pytest's hook for that could itself be interrupted.
     dropped = []

@@ -4,7 +4,17 @@ import copy
 
 import pytest
 import torch
-from guard.training import INF, NAN, assert_same_bits, backward, guarded, network, snapshot, train_step
+from guard.training import (
+    INF,
+    NAN,
+    assert_same_bits,
+    backward,
+    both_ways,
+    guarded,
+    network,
+    snapshot,
+    train_step,
+)
 
 import gradsan
 
@@ -15,7 +25,7 @@ def joint_guard():
     return model, gradsan.guard(optimizers, model)
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_buffer_that_must_be_restored_at_every_step_stops_the_run(wait):
     """One huge weight overflows BatchNorm's variance. The gradients stay finite; evaluation is ruined."""
     model, optimizer = guarded(wait=wait)
@@ -85,7 +95,7 @@ def test_weight_that_a_module_gains_later_is_checked():
             train_step(model, optimizer, index)
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_buffer_may_be_reset_to_the_inf_that_it_held_when_wrapped(wait):
     """As a quantization observer's range is, between two calibrations."""
     model = network()

@@ -7,14 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from guard.training import assert_same_bits, guarded, network, snapshot, train_step
+from guard.training import assert_same_bits, bare_run, both_ways, guarded, network, snapshot, train_step
 from samples import run_python
 
 import gradsan
 
 THREADS = 16
 SCRIPT = [None, None, "input", None, "nan", "spike", None, None, "inf", None] * 3
-both_modes = pytest.mark.parametrize("wait", [True, False])
 
 
 @pytest.fixture(autouse=True)
@@ -37,15 +36,10 @@ def at_once(work):
 
 
 def bare_result(seed):
-    model = network(seed)
-    optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=True)
-    for index, fault in enumerate(SCRIPT):
-        if not fault:
-            train_step(model, optimizer, index)
-    return snapshot(model, optimizer)
+    return snapshot(*bare_run([index for index, fault in enumerate(SCRIPT) if not fault], seed))
 
 
-@both_modes
+@both_ways
 def test_guards_in_many_threads_share_a_folder_and_nothing_else(wait, tmp_path):
     models = [network(seed) for seed in range(THREADS)]
 
@@ -63,7 +57,7 @@ def test_guards_in_many_threads_share_a_folder_and_nothing_else(wait, tmp_path):
     assert written == [(seed, step) for seed in range(THREADS) for step in bad_steps]
 
 
-@both_modes
+@both_ways
 def test_one_guard_may_take_each_step_in_a_new_thread(wait):
     model, optimizer = guarded(wait=wait)
     for index, fault in enumerate(SCRIPT):
@@ -72,7 +66,7 @@ def test_one_guard_may_take_each_step_in_a_new_thread(wait):
     assert_same_bits(snapshot(model, optimizer), bare_result(0))
 
 
-@both_modes
+@both_ways
 def test_other_threads_may_read_the_reports_while_one_trains(wait):
     (model, optimizer), done = guarded(wait=wait), threading.Event()
 
@@ -132,6 +126,6 @@ print(os.waitpid(child, 0)[1], *train(math.nan, 1), len(os.listdir(folder.name))
 """
 
 
-@both_modes
+@both_ways
 def test_parent_and_forked_child_each_go_on_with_their_own_guard_and_incident_files(wait):
     assert run_python(FORKED.format(wait=wait)).split() == ["0", "-3.0", "2", "4"]
