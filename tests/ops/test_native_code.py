@@ -34,6 +34,12 @@ def test_the_module_is_clean_under_address_and_undefined_behaviour_sanitizers():
     assert passed > 600
 
 
+def test_clang_finds_nothing_to_warn_of_in_the_cpu_code():
+    options = ["-std=c++17", "-fsyntax-only", "-Wall", "-Wextra", "-DGRADSAN_LEVEL=baseline"]
+    command = [native.tool("clang++"), *options, f"-I{native.CSRC}", *native.CSRC.glob("cpu/*.cpp")]
+    assert subprocess.run(command, capture_output=True, text=True).stderr == ""
+
+
 def build_passes(compiler, level, *options):
     sources = [
         "arrays/view.cpp",
