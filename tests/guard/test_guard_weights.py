@@ -108,6 +108,15 @@ def test_state_that_copies_a_mask_is_no_fault():
         train_step(model, guard)
 
 
+def test_mask_does_not_excuse_state_that_overflows_beside_it():
+    model = network()
+    model.out.bias.data[0] = INF
+    model, guard = guarded(model, skip_norm=INF)
+    model.out.bias.grad = torch.tensor([0.0, 1e25])
+    with pytest.raises(gradsan.NonFiniteError, match=r"1 Inf in out\.bias\.exp_avg_sq"):
+        guard.step()
+
+
 def test_broken_state_that_belongs_to_no_weight_stops_the_run():
     model, guard = guarded(network(), check_weights_every=1)
     guard.state["shared"] = {"distance": torch.ones(2)}
