@@ -93,8 +93,7 @@ GRADSAN_SHARED Findings sum_squares(const u8* data, i64 bytes, int tier = 0) {
   Bits top{};
   Vector<Real> sums[kChains] = {};
   Vector<double> total{};
-  i64 at = 0;
-  const auto add = [&](auto step) __attribute__((always_inline)) {
+  const auto add = [&](auto step, i64 at) __attribute__((always_inline)) {
     if (!kCareful || triage.sift(step, at)) {
       top = larger(top, step.top());
       for (size_t v = 0; v < std::size(step.bits); ++v) {
@@ -102,21 +101,23 @@ GRADSAN_SHARED Findings sum_squares(const u8* data, i64 bytes, int tier = 0) {
                          [&](Vector<Real> values) { sums[v] += (values * scale) * (values * scale); });
       }
     }
-    at += sizeof step;
   };
   const auto end_round = [&]() __attribute__((always_inline)) {
     as_doubles((sums[0] + sums[1]) + (sums[2] + sums[3]), [&](Vector<double> sum) { total += sum; });
     for (auto& sum : sums) sum = Vector<Real>{};
   };
 
-  for (const i64 whole = bytes & -kStepBytes; at < whole; end_round()) {
-    for (const i64 end = smaller(at + kRoundBytes, whole); at < end;) {
+  const i64 whole = bytes & -kStepBytes;
+  for (i64 round = 0; round < whole; round += kRoundBytes) {
+    for (i64 at = round; at < smaller(round + kRoundBytes, whole); at += kStepBytes) {
       prefetch<kStepBytes, kCareful ? Cache::kFirst : Cache::kSecond>(data + at);
-      add(Step<F, kChains>::at(data + at));
+      add(Step<F, kChains>::at(data + at), at);
     }
+    end_round();
   }
-  if (at < bytes) {
-    Lanes<F>::for_each(data + at, bytes - at, 0, [&](Bits bits, i64) { add(Step<F, 1>{bits}); });
+  if (whole < bytes) {
+    Lanes<F>::for_each(data + whole, bytes - whole, 0,
+                       [&](Bits bits, i64 at) { add(Step<F, 1>{bits}, whole + at); });
     end_round();
   }
 

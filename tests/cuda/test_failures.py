@@ -202,6 +202,7 @@ MISCOMPILED = {
     "repair": ("careful.cuh", r"if \(array.span\(\).writable\)", "if (false)"),
     "all-nan": ("careful.cuh", r"sums.nan \+= all_nan", "sums.posinf += all_nan"),
     "unaligned": ("array.cuh", r"\+ index \* step", "+ (index & 0) * step"),
+    "stepped": ("array.cuh", r": axis\(0\).stride", ": sizeof(Bits)"),
     "scale": ("scale.cu", r"factor == 1\) return", "factor > 0) return"),
 }
 

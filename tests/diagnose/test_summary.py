@@ -1,5 +1,6 @@
 """`summary`, against float64 arithmetic on each tensor."""
 
+import collections
 import json
 import math
 
@@ -96,7 +97,7 @@ def test_each_tensor_is_read_once(monkeypatch):
 
     def counting(self, batch, *arguments):
         read.append(len(batch))
-        return scan(self, batch, *arguments)
+        return scan(batch, *arguments)
 
     monkeypatch.setattr(gradsan.backends.cpu.CpuBackend, "scan", counting)
     model = small_model()
@@ -156,3 +157,14 @@ def test_wrong_arguments_are_named():
         gradsan.summary(nn.Linear(1, 1), "adam")
     with pytest.raises(ValueError, match=r"'weight'.*meta"):
         gradsan.summary(nn.Linear(1, 1, device="meta"))
+
+
+def test_state_that_a_mapping_makes_on_demand_is_all_shown():
+    class Lazy(collections.UserDict):
+        def __getitem__(self, key):
+            return [self.data[key]]
+
+    model = nn.Linear(1, 1, bias=False)
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.state[model.weight] = Lazy({key: torch.ones(1) for key in "abcdef"})
+    assert names(gradsan.summary(model, optimizer), "state") == [f"weight.{key}.0" for key in "abcdef"]

@@ -117,6 +117,15 @@ def test_mask_does_not_excuse_state_that_overflows_beside_it():
         guard.step()
 
 
+@pytest.mark.parametrize("wait", [True, False])
+def test_inf_in_state_that_belongs_to_no_weight_is_no_fault(wait):
+    model, guard = guarded(network(), check_weights_every=1, wait=wait)
+    guard.state["best loss"] = torch.tensor(INF)
+    for _ in range(4):
+        step_with_good_gradients(model, guard)
+    assert (guard.counts.steps, guard.counts.skipped) == (4, 0)
+
+
 def test_broken_state_that_belongs_to_no_weight_stops_the_run():
     model, guard = guarded(network(), check_weights_every=1)
     guard.state["shared"] = {"distance": torch.ones(2)}

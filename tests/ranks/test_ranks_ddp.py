@@ -175,6 +175,15 @@ def test_zero_that_steps_during_the_backward_pass_is_refused():
         gradsan.guard(inner)
 
 
+@on_ranks(2)
+def test_summary_shows_this_ranks_part_of_zeros_state():
+    run = Run("zero")
+    run.step(0)
+    rows = [row for row in gradsan.summary(run.model, run.optimizer).rows if row["kind"] == "state"]
+    held = [tensor for state in run.inner.optim.state.values() for tensor in state.values()]
+    assert sum(row["numel"] for row in rows) == sum(tensor.numel() for tensor in held) > 0
+
+
 # The hook
 
 

@@ -13,7 +13,7 @@ _CONTAINERS = (dict, list, tuple, set, frozenset, Mapping)
 def leaves(roots: Iterable[tuple[str, object]]) -> Iterator[tuple[str, Any]]:
     """Each object in some named ones, other than a container, number or string, under a dotted name."""
     unfinished: list[tuple[str, Iterator[tuple[Any, Any]]]] = [("", iter(roots))]
-    entered = set()  # a container may hold itself
+    entered = {}  # a container may hold itself; held here, so that no other gets its id
     while unfinished:
         prefix, items = unfinished[-1]
         for key, item in items:
@@ -21,7 +21,7 @@ def leaves(roots: Iterable[tuple[str, object]]) -> Iterator[tuple[str, Any]]:
             if type(item) is Tensor or not isinstance(item, _PLAIN + _CONTAINERS):
                 yield f"{prefix}{key!s}", item
             elif not isinstance(item, _PLAIN) and id(item) not in entered:
-                entered.add(id(item))
+                entered[id(item)] = item
                 name = f"{prefix}{key!s}"
                 inside = item.items() if isinstance(item, (dict, Mapping)) else enumerate(item)
                 unfinished.append((name and f"{name}.", iter(inside)))

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from gradsan import _native
-from gradsan.arrays import collect
+from gradsan.arrays import collect, local_part
 from gradsan.diagnose.incident import TensorFigures
 from gradsan.diagnose.nesting import leaves, state_of, state_tensors
 from gradsan.guarding.roster import Roster
@@ -23,6 +24,18 @@ def is_readable(tensor: Tensor | None) -> bool:
     except (TypeError, ValueError):
         return False
     return True
+
+
+def _marks_of(optimizer: Optimizer) -> set[int]:
+    """The ids of state that belongs to no weight and holds Inf, as a best loss so far does, but no NaN."""
+    own = ((key, held) for key, held in state_of(optimizer).items() if not isinstance(key, Tensor))
+    scans = ((leaf, scan(leaf)) for _, leaf in leaves(own) if isinstance(leaf, Tensor) and is_readable(leaf))
+    return {id(tensor) for tensor, stats in scans if not (stats.finite or stats.nan)}
+
+
+def _is_inf_alike(state: Tensor, weight: Tensor) -> bool:
+    state, weight = local_part(state), local_part(weight)
+    return state.shape == weight.shape and torch.equal(state.isinf().cpu(), weight.isinf().cpu())
 
 
 @dataclass(frozen=True)
@@ -91,7 +104,8 @@ class Weights:
         names = dict(zip(roster.parameters, roster.names, strict=True))
         named = [(name, weight) for weight, name in (*names.items(), *roster.others.items())]
         for optimizer in roster.optimizers:
-            named += state_tensors(optimizer, names)
+            state, marks = state_tensors(optimizer, names), _marks_of(optimizer)
+            named += [(name, tensor) for name, tensor in state if id(tensor) not in marks]
         return named
 
     def _excused_in_state(self) -> Excused:
@@ -102,7 +116,7 @@ class Weights:
             if any(held)
             for optimizer in self._roster.optimizers
             for _, tensor in leaves([("", state_of(optimizer).get(weight))])
-            if isinstance(tensor, Tensor)
+            if isinstance(tensor, Tensor) and _is_inf_alike(tensor, weight)
         }
 
     def check(self) -> Damage | None:

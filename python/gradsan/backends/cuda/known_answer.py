@@ -37,22 +37,24 @@ def _waiting_allowed() -> Iterator[None]:
 def check_known_answer(
     backend: Backend, device: Device, format_name: str, detail: bool, scaling: bool
 ) -> None:
-    """Scans, repairs and scales an array for each of the kernels' ways through memory."""
+    """Scans, repairs and scales arrays that are long, short, unaligned, stepped and all NaN."""
     dtype = getattr(torch, format_name)
     size, found = dtype.itemsize, Counter[float]()
 
-    def upload(pattern: Sequence[float], times: int, offset: int = 0) -> StandIn:
+    def upload(pattern: Sequence[float], times: int, offset: int = 0, step: int = 1) -> StandIn:
         for value in pattern:
             found[value] += times
-        encoded = bytes_of(torch.tensor(pattern, dtype=torch.float32, device="cpu").to(dtype))
+        spaced = [number for value in pattern for number in (value, *[math.nan] * (step - 1))]
+        encoded = bytes_of(torch.tensor(spaced, dtype=torch.float32, device="cpu").to(dtype))
         array, address = device.upload(bytes(offset) + encoded * times)
-        return StandIn(array, "gpu", address + offset, [times * len(pattern)], [size], format_name)
+        return StandIn(array, "gpu", address + offset, [times * len(pattern)], [step * size], format_name)
 
     two_tiles = 32 * device.tuning.threads
     arrays = [
         upload(_PATTERN, device.tuning.chunk_bytes // size // 4 + 1),  # over a chunk, with a ragged end
         upload(_PATTERN, 3),
         upload(_PATTERN, two_tiles // len(_PATTERN), offset=size),
+        upload(_PATTERN, two_tiles // len(_PATTERN), step=2),
         upload([math.nan], two_tiles + 1),
     ]
     batch, nan = collect(arrays, write=True), found.pop(math.nan)
