@@ -4,19 +4,6 @@
 
 namespace gradsan {
 
-void View::describe(const Layout& layout) {
-  data = static_cast<u8*>(layout.data), format = layout.format, signs = layout.signs;
-  // Nearly every array is contiguous, and then nothing is allocated.
-  count = layout.complex ? 2 : 1;
-  bool contiguous = true;
-  for (int a = layout.rank - 1; a >= 0; --a) {
-    contiguous &=
-        layout.shape[a] == 1 || u64(layout.strides[a]) * layout.stride_bytes == u64(count) * value_bytes();
-    count = i64(u64(count) * layout.shape[a]);
-  }
-  if (!contiguous && count != 0) describe_strided(layout);
-}
-
 void View::describe_strided(const Layout& layout) {
   for (int a = 0; a < layout.rank; ++a) {
     if (layout.shape[a] == 1) continue;

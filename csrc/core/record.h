@@ -64,6 +64,11 @@ struct Record : Sums {
   double min, max, zeros;
   double l1, mean, m2;  // in the units of tier(); m2 sums the squared distances from the mean
 
+  // By fields: for `= {}` GCC starts a string instruction, which takes as long as a tiny scan.
+  GRADSAN_SHARED void clear() {
+    nan = posinf = neginf = numel = max_abs = squares = min = max = zeros = l1 = mean = m2 = 0;
+  }
+
   GRADSAN_SHARED double finite() const { return numel - nonfinite(); }
 
   GRADSAN_SHARED void rescale(double ratio) {

@@ -54,7 +54,9 @@ class Pass {
           std::partition_point(chunks.begin(), chunks.end(), [&](auto& c) { return c.middle < begin; });
       for (; chunk != chunks.end() && chunk->middle < end; ++chunk) visit(*chunk);
     };
-    if (work_ < 2 * kLeastThreadBytes) return task(0, work_);
+    // For tiny tensors, to move their entries and records between cores can cost several times their scan.
+    const bool is_mostly_overhead = work_ < 2 * kChunkOverhead * i64(chunks.size());
+    if (work_ < 2 * kLeastThreadBytes || is_mostly_overhead) return task(0, work_);
     const auto call = [](int64_t begin, int64_t end, void* it) {
       (*static_cast<decltype(task)*>(it))(begin, end);
     };
@@ -117,7 +119,7 @@ void scan(Entries& entries, int place, bool detail, const std::optional<Fills>& 
     const bool is_all = chunk.count == view.count;
     Record& record =
         is_all ? ledger[1 + entries.position_of(*chunk.entry)] : partials[&chunk - pass.chunks.data()];
-    record = {};
+    record.clear();
     // Each block is repaired at once, so that memory takes its writes while it serves the next one's reads.
     read_blocks(view, chunk.first, chunk.count, [&](const u8* data, i64 bytes, i64 first) {
       const Groups bad = kernel.scan(data, bytes, detail, record);
