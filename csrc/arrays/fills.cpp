@@ -49,7 +49,7 @@ std::optional<Fills> Batch::fills_for(const std::optional<py::tuple>& replacemen
       const auto entry = std::find_if(entries.begin(), entries.end(), [&](const Entry& e) {
         return e.place != Entry::kNowhere && e.view.format == format;
       });
-      refuse(entry - entries.begin(),
+      refuse(entries.position_of(*entry),
              std::string("is ") + kFormats[format].name + ", in which " + argument() + " is not finite");
     }
     if (!isfinite(value)) throw py::value_error(argument() + " is not finite");

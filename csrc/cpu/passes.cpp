@@ -123,7 +123,7 @@ void scan(Entries& entries, int place, bool detail, const std::optional<Fills>& 
     // Each block is repaired at once, so that memory takes its writes while it serves the next one's reads.
     read_blocks(view, chunk.first, chunk.count, [&](const u8* data, i64 bytes, i64 first) {
       const Groups bad = kernel.scan(data, bytes, detail, record);
-      if (bad == 0 || !fills) return;
+      if (bad == 0 || !fills || !needs_repair(record, (*fills)[view.format])) return;
       entries.find_sharing();
       if (chunk.entry->is_repaired_in_scan()) repair(view, first, bytes, bad, kernel, (*fills)[view.format]);
     });
