@@ -15,6 +15,7 @@ from training import (
     assert_same_bits,
     backward,
     both_ways,
+    each_way_to_copy,
     exact_norm,
     guarded,
     network,
@@ -247,7 +248,7 @@ def test_pickled_model_and_inner_optimizer_do_not_need_gradsan():
 
 
 @both_ways
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+@each_way_to_copy
 @pytest.mark.parametrize("held_by_model", [False, True])
 def test_copy_goes_on_like_the_original_and_apart_from_it(wait, duplicate, held_by_model):
     model, guard = guarded(wait=wait, max_norm=0.5)

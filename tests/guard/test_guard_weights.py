@@ -117,7 +117,7 @@ def test_mask_does_not_excuse_state_that_overflows_beside_it():
         guard.step()
 
 
-@pytest.mark.parametrize("wait", [True, False])
+@both_ways
 def test_inf_in_state_that_belongs_to_no_weight_is_no_fault(wait):
     model, guard = guarded(network(), check_weights_every=1, wait=wait)
     guard.state["best loss"] = torch.tensor(INF)

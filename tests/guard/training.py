@@ -3,6 +3,7 @@
 import copy
 import logging
 import math
+import pickle
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ import gradsan
 
 NAN, INF = math.nan, math.inf
 both_ways = pytest.mark.parametrize("wait", [True, False])
+each_way_to_copy = pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))], ids=["deepcopy", "pickle"]
+)
 
 
 def network(seed=0, device="cpu"):

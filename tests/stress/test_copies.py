@@ -1,6 +1,5 @@
 """A guard that is copied or pickled at an odd moment goes on as the original does."""
 
-import copy
 import pickle
 
 import pytest
@@ -11,6 +10,7 @@ from guard.training import (
     assert_same_bits,
     backward,
     both_ways,
+    each_way_to_copy,
     guarded,
     network,
     snapshot,
@@ -22,11 +22,7 @@ import gradsan
 from gradsan.guarding.supervisor import Supervisor
 
 
-@pytest.fixture(params=["deepcopy", "pickle"])
-def duplicate(request):
-    return copy.deepcopy if request.param == "deepcopy" else lambda value: pickle.loads(pickle.dumps(value))
-
-
+@each_way_to_copy
 def test_report_of_a_step_can_be_copied_and_pickled(duplicate):
     model, optimizer = guarded()
     train_step(model, optimizer, fault="nan")
@@ -35,6 +31,7 @@ def test_report_of_a_step_can_be_copied_and_pickled(duplicate):
     assert last.stats.nan == 1
 
 
+@each_way_to_copy
 def test_copy_made_before_the_step_keeps_the_watched_terms(duplicate):
     model, optimizer = guarded()
     optimizer.watch(kl=NAN)
@@ -46,6 +43,7 @@ def test_copy_made_before_the_step_keeps_the_watched_terms(duplicate):
 @both_ways
 @pytest.mark.parametrize("fault", [None, "input"])
 @pytest.mark.parametrize("held_by_model", [False, True])
+@each_way_to_copy
 def test_copy_made_after_a_forward_pass_returns_to_the_last_good_step(
     duplicate, wait, fault, held_by_model, caplog
 ):
@@ -62,6 +60,7 @@ def test_copy_made_after_a_forward_pass_returns_to_the_last_good_step(
     assert_same_bits(snapshot(model, optimizer), before)
 
 
+@each_way_to_copy
 def test_copy_restores_a_buffer_that_was_rebound_before_it_was_made(duplicate):
     model, optimizer = guarded()
     model.bn.running_mean = torch.full((6,), NAN)
@@ -71,6 +70,7 @@ def test_copy_restores_a_buffer_that_was_rebound_before_it_was_made(duplicate):
 
 
 @pytest.mark.parametrize("changed", [False, True])
+@each_way_to_copy
 def test_copy_knows_whether_a_large_buffer_has_changed(duplicate, changed):
     model = network()
     model.register_buffer("table", torch.zeros(2**19, dtype=torch.int32).add_(1).add_(1))
@@ -84,6 +84,7 @@ def test_copy_knows_whether_a_large_buffer_has_changed(duplicate, changed):
 
 
 @both_ways
+@each_way_to_copy
 def test_copy_has_the_last_report_and_the_history(duplicate, wait):
     model, optimizer = guarded(wait=wait)
     for fault in (None, None, "nan"):
@@ -95,6 +96,7 @@ def test_copy_has_the_last_report_and_the_history(duplicate, wait):
 
 
 @both_ways
+@each_way_to_copy
 def test_copy_excuses_only_the_inf_that_the_original_does(duplicate, wait):
     model = network()
     model.mask = torch.nn.Parameter(torch.tensor([-INF]), requires_grad=False)
