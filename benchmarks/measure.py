@@ -106,6 +106,9 @@ class Job:
         if call.startswith("clip"):
             clip = partial(gradsan.clip_grad_norm_, workloads.parameters(inputs), self.max_norm)
             return Contender(clip, torch.Tensor.item)
+        if call == "summary":
+            summarize = partial(gradsan.summary, torch.nn.ParameterList(inputs))
+            return Contender(summarize, lambda found: found.totals["weight"]["norm"])
         if call == "scan-numpy":
             inputs = [tensor.numpy() for tensor in inputs]
         function = {"sanitize": gradsan.sanitize, "scan-detail": partial(gradsan.scan, detail=True)}

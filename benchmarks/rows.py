@@ -15,6 +15,7 @@ USUAL_RIVALS = {
     "scan": NORMS,
     "scan-numpy": NORMS,
     "scan-detail": (rivals.torch_detail,),
+    "summary": (rivals.torch_detail,),
     "sanitize": (*REPAIRS, rivals.amp_check),
     "clip": CLIPS,  # under its limit
     "clip-hard": CLIPS,  # to half the norm
@@ -98,6 +99,7 @@ def wide(cuda):
         *(row("clip-hard", "gpt2", dtype, speedup=1.3) for dtype in (F32, BF16)),
         *(row("clip-hard", workload, speedup=1.3) for workload in ("resnet50", "tiny", "mlp")),
         *(row(call, workload) for workload in models for call in ("scan", "sanitize", "clip")),
+        *(row("summary", workload) for workload in ("gpt2", "mobilenet", "tiny")),
         *(row("scan", workload) for workload in ("tiny", *SIZES)),
         # Ten times the values, or the tensors, in at most eleven times the time.
         *(Row("growth", workload, speedup=10 / 11) for workload in ("1e8", "tiny*10")),
