@@ -8,10 +8,11 @@ import gradsan
 
 PACKAGE = Path(gradsan.__file__).parent
 LAYERS = [
-    {"_native", "version", "text", "names", "team", "wrappers"},
+    {"_native", "version", "text", "compat"},
+    {"names"},
     {"arrays"},
     {"backends"},
-    {"stats", "sharding", "norms", "ops"},
+    {"stats", "distributed", "norms", "ops"},
     {"diagnose"},
     {"guarding"},
     {""},  # the package itself

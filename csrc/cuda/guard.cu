@@ -1,5 +1,5 @@
-// The kernels of guard(wait=False). Their logic is in core/deferred.h, where the CPU shares it.
-#include "core/deferred.h"
+// The kernels of guard(wait=False). Their logic is in guard/deferred.h, where the CPU shares it.
+#include "guard/deferred.h"
 
 namespace gradsan {
 

@@ -44,7 +44,7 @@ def collect_gradients(
 ) -> Batch: ...
 def can_inspect_tensors() -> bool: ...
 
-# Ledgers (csrc/ledger.h). Position -1 is the total.
+# Ledgers (csrc/arrays/ledger.h). Position -1 is the total.
 
 RECORD_BYTES: int
 TALLY_SIZE: int
@@ -102,7 +102,7 @@ def cuda_plan_scale(
     batch: Batch, place: int, geometry: Geometry, factor: float, device_factor: int, /
 ) -> list[_Launch]: ...
 
-# The guard (csrc/core/verdict.h and deferred.h)
+# The guard (csrc/guard/verdict.h and deferred.h)
 
 NO_LIMIT: float
 AUTO_LIMIT: float

@@ -15,9 +15,9 @@ from gradsan.arrays import collect, collect_grads, commit
 from gradsan.backends import chosen, portable
 from gradsan.backends.base import Repair
 from gradsan.backends.cpu import CpuBackend
-from gradsan.sharding import Sharding, is_sharded
+from gradsan.distributed.collectives import has_ranks
+from gradsan.distributed.sharding import Sharding, is_sharded
 from gradsan.stats import TOTAL, MixedLedger, Stats
-from gradsan.team import has_ranks
 
 
 def scan(x: Any, detail: bool = False) -> Stats:

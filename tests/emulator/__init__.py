@@ -53,14 +53,16 @@ def load_kernel(source, kernel, tuning, sources):
     text = f"{compiler.program_text(source, tuning)}EMULATOR_EXPORT({kernel})\n"
     options = [*LIBRARY, "-O1", "-fvisibility=hidden", *(SANITIZERS if UNDER_ASAN else [])]
     options += ["-include", HERE / "device.h", f"-I{sources}", "-xc++", "-"]
-    library = native.build(options, [HERE, sources / "core", sources / "cuda"], text=text)
+    library = native.build(
+        options, [HERE, *(sources / part for part in ("core", "cuda", "guard"))], text=text
+    )
     return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(library), "kernel"))
 
 
 def plant(name, file, right, wrong):
     """A copy of the sources with one change. Its place is fixed, so that what it compiles to is kept."""
     copy = native.BUILT / "planted" / name
-    for part in ("core", "cuda"):
+    for part in ("core", "cuda", "guard"):
         shutil.copytree(compiler.SOURCES / part, copy / part, dirs_exist_ok=True)
     text, changes = re.subn(right, wrong, (copy / "cuda" / file).read_text())
     assert changes == 1, f"{file} has changed, and this fault needs planting anew"

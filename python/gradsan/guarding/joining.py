@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.distributed.algorithms.join import Join
 
-from gradsan.wrappers import instances
+from gradsan.compat.wrappers import instances
 
 HOW_TO_JOIN = "Join([model, optimizer]), with the guard after its DistributedDataParallel"
 

@@ -1,4 +1,4 @@
-"""The host's side of the journal in csrc/core/deferred.h, which a device writes and the host reads late."""
+"""The host's side of the journal in csrc/guard/deferred.h, which a device writes and the host reads late."""
 
 import ctypes
 import logging

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from gradsan import _native
+from gradsan.distributed.collectives import Group, has_ranks
+from gradsan.distributed.sharding import Shard
 from gradsan.guarding import messages
 from gradsan.guarding.buffers import Buffers
 from gradsan.guarding.findings import Findings, Totals
@@ -22,8 +24,6 @@ from gradsan.guarding.roster import Roster
 from gradsan.guarding.scaling import Scaling, report_overflow
 from gradsan.guarding.topology import Topology
 from gradsan.guarding.weights import Damage
-from gradsan.sharding import Shard
-from gradsan.team import Group, has_ranks
 
 _NEEDS_WAITING = "so the ranks must agree on each step, which they do on the host. Use wait=True."
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import OptState
 from torch.optim import Optimizer
 
-from gradsan.wrappers import instances
+from gradsan.compat.wrappers import instances
 
 ATTRIBUTES = ("grad_scale", "found_inf")
 _HELD = "_from_scaler"

@@ -12,6 +12,7 @@ from gradsan import _native
 from gradsan._native import Batch
 from gradsan.arrays import collect_grads
 from gradsan.diagnose.records import to_plain
+from gradsan.distributed.collectives import Group
 from gradsan.guarding import saving
 from gradsan.guarding.buffers import Buffer, Buffers
 from gradsan.guarding.findings import NOTHING, Findings
@@ -25,7 +26,6 @@ from gradsan.guarding.scaling import Scaling, refuse_float16
 from gradsan.guarding.terms import Terms
 from gradsan.guarding.weights import Damage, Excused, Weights
 from gradsan.ops import measure, scale
-from gradsan.team import Group
 
 # Unlike torch.compiler.disable, this does not import Dynamo until it is called.
 outside_dynamo = torch._compile._disable_dynamo

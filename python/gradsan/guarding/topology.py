@@ -5,10 +5,10 @@ from typing import Any
 import torch.distributed as dist
 from torch.optim import Optimizer
 
+from gradsan.compat.wrappers import ddp_owners
+from gradsan.distributed.collectives import Group, fingerprint
+from gradsan.distributed.sharding import Sharding
 from gradsan.guarding.roster import Roster
-from gradsan.sharding import Sharding
-from gradsan.team import Group, fingerprint
-from gradsan.wrappers import ddp_owners
 
 
 class Topology:

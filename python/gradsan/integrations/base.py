@@ -9,14 +9,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradsan.compat.patches import Patches
 from gradsan.diagnose.origin import Origin
+from gradsan.distributed.collectives import has_peers
 from gradsan.guarding import Guard, NonFiniteError, guard
 from gradsan.guarding.optimizer import share_buffers
 from gradsan.guarding.options import Options
 from gradsan.guarding.supervisor import outside_dynamo
 from gradsan.integrations.explaining import Explainer
-from gradsan.integrations.patches import Patches
-from gradsan.team import has_peers
 
 
 class BaseCallback:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from gradsan.diagnose.origin import Origin, find_origin
 from gradsan.diagnose.origin.ranks import refuse_split
 from gradsan.diagnose.origin.rng import RngState, rng_state
-from gradsan.team import has_peers
+from gradsan.distributed.collectives import has_peers
 
 logger = logging.getLogger("gradsan")
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradsan.compat.patches import Patches
 from gradsan.guarding import Guard
 from gradsan.integrations.base import BaseCallback
-from gradsan.integrations.patches import Patches
 from gradsan.ops import sanitize, scan
 
 if TYPE_CHECKING or not find_spec("pytorch_lightning"):

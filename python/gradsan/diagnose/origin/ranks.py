@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gradsan.arrays import dtensor_class
 from gradsan.diagnose.origin.calls import Call
-from gradsan.team import has_peers, has_ranks
+from gradsan.distributed.collectives import has_peers, has_ranks
 
 
 def stay_local(model: nn.Module, exits: ExitStack) -> None:

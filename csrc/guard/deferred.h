@@ -4,7 +4,7 @@
 #pragma once
 
 #include "core/record.h"
-#include "core/verdict.h"
+#include "guard/verdict.h"
 
 namespace gradsan {
 

@@ -3,12 +3,12 @@
 #include <pybind11/stl.h>
 
 #include "arrays/batch.h"
+#include "arrays/ledger.h"
 #include "arrays/torch_api.h"
 #include "cpu/float_mode.h"
 #include "cpu/levels.h"
 #include "cpu/passes.h"
 #include "cuda/plan.h"
-#include "ledger.h"
 
 namespace gradsan {
 

@@ -8,9 +8,9 @@
 #include <string_view>
 #include <vector>
 
-#include "core/deferred.h"
-#include "core/verdict.h"
 #include "cpu/float_mode.h"
+#include "guard/deferred.h"
+#include "guard/verdict.h"
 
 namespace gradsan {
 namespace py = pybind11;

@@ -1,4 +1,4 @@
-#include "ledger.h"
+#include "arrays/ledger.h"
 
 #include "cpu/float_mode.h"
 #include "cpu/passes.h"

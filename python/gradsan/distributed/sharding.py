@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from gradsan import _native
 from gradsan.arrays import dtensor_class
+from gradsan.compat.wrappers import fsdp_owners, is_flattened
+from gradsan.distributed.collectives import Group, Team, overlap
 from gradsan.stats import TOTAL, Stats
-from gradsan.team import Group, Team, overlap
-from gradsan.wrappers import fsdp_owners, is_flattened
 
 _HUGE = 2.0**1000
 
