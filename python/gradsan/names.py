@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Iterator, Mapping
+from itertools import islice
+
 from torch import Tensor, nn
 
 # Where torch.compile, FSDP and activation checkpointing keep the module that they wrap.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_BOOKKEEPING = frozenset(
+    vars(nn.Module())
+)  # what every module has: its tables of weights, children and hooks
+_MOST_ITEMS = 256  # looked at in one attribute, which may be a vocabulary or a replay memory
 
 
 def module_names(model: nn.Module) -> dict[nn.Module, str]:
@@ -31,6 +39,35 @@ def tensor_names(model: nn.Module) -> dict[str, Tensor]:
             if tensor is not None:
                 named.setdefault(tensor, join(prefix, key))
     return {name: tensor for tensor, name in named.items()}
+
+
+def plain_tensors(modules: Mapping[nn.Module, str]) -> dict[str, Tensor]:
+    """The tensors other than parameters and buffers that modules hold, such as a carried hidden state.
+
+    `modules` is what `module_names` returned. Tuples, lists and dicts are opened, and an item's name
+    ends in its index or key, as in "rnn.state.0". Of a large container only the first items are seen.
+    """
+    named: dict[Tensor, str] = {}
+    for module, prefix in modules.items():
+        for key, value in vars(module).items():
+            if key not in _BOOKKEEPING and isinstance(value, (Tensor, tuple, list, deque, dict)):
+                for name, item in islice(_contents(join(prefix, key), value), _MOST_ITEMS):
+                    if isinstance(item, Tensor) and not isinstance(item, nn.Parameter):
+                        named.setdefault(item, name)
+    if named:
+        for module in modules:
+            for _, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None:
+                    named.pop(tensor, None)
+    return {name: tensor for tensor, name in named.items()}
+
+
+def _contents(name: str, value: object) -> Iterator[tuple[str, object]]:
+    """`value` and all that it holds, depth first. It never ends if a container holds itself."""
+    yield name, value
+    if isinstance(value, (tuple, list, deque, dict)):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _contents(f"{name}.{key}", item)
 
 
 def join(prefix: str, key: str) -> str:
