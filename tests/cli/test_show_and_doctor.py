@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tracemalloc
 import warnings
 
 import pytest
@@ -31,6 +32,33 @@ def test_show_fails_with_one_line_and_status_2(tmp_path, monkeypatch, capsys, ar
     assert main(["show", *arguments]) == 2
     err = capsys.readouterr().err
     assert err.count("\n") == 1 and arguments[-1] in err
+
+
+def test_show_refuses_a_huge_file_without_reading_it_all(tmp_path, capsys):
+    with open(tmp_path / "model.safetensors", "wb") as file:
+        file.truncate(4 * 2**30)
+    tracemalloc.start()
+    try:
+        assert main(["show", file.name]) == 2
+        assert tracemalloc.get_traced_memory()[1] < 100 * 10**6
+    finally:
+        tracemalloc.stop()
+    [line] = capsys.readouterr().err.splitlines()
+    assert "limit of 64 MB" in line
+
+
+def test_show_reads_an_incident_of_exactly_the_limit(tmp_path, capsys):
+    path = tmp_path / "incident.json"
+    gradsan.Incident(7, "spike").save(path)
+    path.write_bytes(path.read_bytes().ljust(64 * 10**6))
+    assert main(["show", str(path)]) == 0 and "step 7" in capsys.readouterr().out
+
+
+def test_show_refuses_a_deeply_nested_file(tmp_path, capsys):
+    (tmp_path / "deep.json").write_text("[" * 100_000 + "]" * 100_000)
+    assert main(["show", str(tmp_path / "deep.json")]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert "nested too deeply" in line
 
 
 def test_doctor_lists_versions_and_passes(capsys):

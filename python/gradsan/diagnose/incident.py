@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 FORMAT = "gradsan-incident"
 FORMAT_VERSION = 1
 _PRINTED_ROWS = 10
+_MAX_FILE_BYTES = 64 * 10**6  # a tensor takes about 200 bytes, so this is room for some 300,000
 
 
 @dataclass(frozen=True)
@@ -98,11 +99,9 @@ class Incident:
     def load(cls, path: str | os.PathLike[str]) -> "Incident":
         """Read a saved incident. A file that is not one is a ValueError that says why."""
         try:
-            return _from_dict(json.loads(Path(path).read_bytes()))
-        except (ValueError, RecursionError) as error:
-            unparsed = isinstance(error, (json.JSONDecodeError, UnicodeDecodeError))
-            cause = f"it is not valid JSON ({error})" if unparsed else error
-            raise ValueError(f"{printable(path)} is not a readable gradsan incident: {cause}") from None
+            return _from_dict(_read_json(Path(path)))
+        except ValueError as error:
+            raise ValueError(f"{printable(path)} is not a readable gradsan incident: {error}") from None
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw the norm over time and by layer, and save the picture if given a path. Needs matplotlib."""
@@ -163,6 +162,23 @@ def optimizer_settings(optimizers: Iterable[torch.optim.Optimizer]) -> list[dict
                 options["lr"] = options["lr"].item()
             settings.append(to_plain({"class": type(optimizer).__name__, **options}))
     return settings
+
+
+def _read_json(path: Path) -> object:
+    with path.open("rb") as file:
+        data = file.read(_MAX_FILE_BYTES + 1)  # a pipe or a device does not tell its size
+    if len(data) > _MAX_FILE_BYTES:
+        raise ValueError(
+            f"it is over the limit of {_MAX_FILE_BYTES // 10**6} MB; for a checkpoint, use `gradsan scan`"
+        )
+    try:
+        return json.loads(data)
+    except ValueError as error:
+        raise ValueError(f"it is not valid JSON ({error})") from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply, past Python's recursion limit") from None
+    except MemoryError:
+        raise ValueError("there is not enough memory to read it") from None
 
 
 def _from_dict(stored: object) -> Incident:
