@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from gradsan import _native
 from gradsan.backends.base import DeviceLedger
+from gradsan.backends.cuda import CudaLedger
 from gradsan.text import table
 
 COLUMNS = ("nan", "posinf", "neginf", "numel", "norm", "max_abs", "l1", "min", "max", "mean", "std", "zeros")
@@ -106,8 +108,7 @@ class Stats:
             return self._entry(self._positions[key])
         if not hasattr(key, "__index__"):
             raise KeyError(key)
-        source, position = self._source, key.__index__()
-        count = len(source) // _native.RECORD_BYTES - 1 if isinstance(source, bytes) else source.entries
+        position, count = key.__index__(), self._entry_count()
         if not -count <= position < count:
             raise IndexError(f"there is no entry {position} among {count}")
         return self._entry(position % count)
@@ -118,6 +119,14 @@ class Stats:
         except LookupError:
             return False
         return True
+
+    def keys(self) -> list[Any]:
+        """The name of each entry, or its position if it has none, in input order. It does not wait."""
+        return [self._key(position) for position in range(self._entry_count())]
+
+    def items(self) -> list[tuple[Any, Stats]]:
+        """Each key with the figures of its entry."""
+        return [(key, self._entry(position)) for position, key in enumerate(self.keys())]
 
     def __str__(self) -> str:
         size = f"norm {self.norm:.6g}, max |x| {self.max_abs:.6g}"
@@ -151,6 +160,15 @@ class Stats:
         """As much of the ledger as these figures need."""
         return source.read_total() if self._position == TOTAL else source.read()
 
+    def _entry_count(self) -> int:
+        if self._position != TOTAL:
+            return 0
+        source = self._source
+        return len(source) // _native.RECORD_BYTES - 1 if isinstance(source, bytes) else source.entries
+
+    def _snapshot(self, ledger: bytes) -> Stats:
+        return Stats(ledger, self._names, self._detail, self.backend, self._position)
+
     def _entry(self, position: int) -> Stats:
         return Stats(self._source, self._names, self._detail, self.backend, position)
 
@@ -161,6 +179,40 @@ class Stats:
         if self._position == TOTAL:
             return _native.bad_positions(self._ledger())
         return [] if self.finite else [self._position]
+
+
+def read_together(values: Sequence[Stats | torch.Tensor | float | None]) -> list[Any]:
+    """Brings Stats and small float tensors to the host, with one wait for the GPU of the first Stats.
+
+    Each Stats becomes a snapshot on the host and each tensor its `tolist()`. Other values pass through.
+    """
+    sources = [value._source if isinstance(value, Stats) else value for value in values]
+    ledger = next((source for source in sources if isinstance(source, CudaLedger)), None)
+    read: list[Any] = list(values)
+    if ledger is not None:
+        if ledger.captured and ledger.device.is_capturing():
+            raise ValueError("to capture step() in a CUDA graph, make the guard with wait=False")
+        tensors = (source.records() if isinstance(source, CudaLedger) else source for source in sources)
+        parts = {
+            index: tensor.detach().reshape(-1)
+            for index, tensor in enumerate(tensors)
+            if isinstance(tensor, torch.Tensor) and tensor.device == ledger.result.device
+        }
+        data, start = ledger.device.read(torch.cat(list(parts.values())), ledger.device.stream()), 0
+        for index, part in parts.items():
+            value, piece = values[index], data[start : (start := start + 8 * len(part))]
+            if isinstance(value, Stats):
+                read[index] = value._snapshot(piece)
+            elif isinstance(value, torch.Tensor):
+                numbers = struct.unpack(f"{len(part)}d", piece)
+                read[index] = list(numbers) if value.ndim else numbers[0]
+    return [_on_host(value) for value in read]
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, Stats):
+        return value if isinstance(value._source, bytes) else value._snapshot(value._ledger())
+    return value.tolist() if isinstance(value, torch.Tensor) else value
 
 
 def figure_rows(ledger: bytes) -> torch.Tensor:

@@ -206,3 +206,14 @@ def test_grads_names_a_tied_parameter_once():
     model[1].weight = model[0].weight
     model(torch.ones(2)).sum().backward()
     assert list(gradsan.grads(model)) == ["0.weight"]
+
+
+def test_keys_and_items_are_those_of_a_mapping(backend):
+    named = gradsan.scan(
+        {"a": backend.put(torch.tensor([3.0, 4.0])), 0: None, "b": backend.put(torch.ones(9))}
+    )
+    assert named.keys() == ["a", 0, "b"]
+    assert [(key, entry.norm) for key, entry in named.items()] == [("a", 5), (0, 0), ("b", 3)]
+    assert dict(named).keys() == {"a", 0, "b"}
+    assert named["a"].keys() == []
+    assert gradsan.scan([backend.put(torch.ones(1))] * 2).keys() == [0, 1]
