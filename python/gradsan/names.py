@@ -8,8 +8,8 @@ from itertools import islice
 
 from torch import Tensor, nn
 
-# Where torch.compile, FSDP and activation checkpointing keep the module that they wrap.
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+from gradsan.compat.module_tables import WRAPPED_CHILDREN, buffer_table, parameter_table
+
 _BOOKKEEPING = frozenset(
     vars(nn.Module())
 )  # what every module has: its tables of weights, children and hooks
@@ -24,7 +24,7 @@ def module_names(model: nn.Module) -> dict[nn.Module, str]:
         parallel = isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel))
         for key, child in module.named_children():
             if child not in names:
-                unnamed = key in _WRAPPED or (parallel and key == "module")
+                unnamed = key in WRAPPED_CHILDREN or (parallel and key == "module")
                 visit(child, name if unnamed else join(name, key))
 
     visit(model, "")
@@ -35,7 +35,7 @@ def tensor_names(model: nn.Module) -> dict[str, Tensor]:
     """Every parameter and buffer, under the first of its names."""
     named: dict[Tensor, str] = {}
     for module, prefix in module_names(model).items():
-        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
+        for key, tensor in (*parameter_table(module).items(), *buffer_table(module).items()):
             if tensor is not None:
                 named.setdefault(tensor, join(prefix, key))
     return {name: tensor for tensor, name in named.items()}
@@ -56,7 +56,7 @@ def plain_tensors(modules: Mapping[nn.Module, str]) -> dict[str, Tensor]:
                         named.setdefault(item, name)
     if named:
         for module in modules:
-            for _, tensor in (*module._parameters.items(), *module._buffers.items()):
+            for _, tensor in (*parameter_table(module).items(), *buffer_table(module).items()):
                 if tensor is not None:
                     named.pop(tensor, None)
     return {name: tensor for tensor, name in named.items()}

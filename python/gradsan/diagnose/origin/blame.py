@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from gradsan.diagnose.origin.calls import Call, floats
-from gradsan.diagnose.origin.provenance import Provenance, isfinite
+from gradsan.diagnose.origin.provenance import Owners, Provenance, isfinite
 from gradsan.diagnose.origin.sites import Site
 from gradsan.diagnose.origin.sources import Figures, Source
 from gradsan.ops import scan
@@ -27,7 +27,7 @@ class _Operand(NamedTuple):
     """A non-finite input."""
 
     stats: Stats
-    owners: dict[Source, Tensor | None]
+    owners: Owners
 
 
 class Inquiry:
@@ -42,7 +42,7 @@ class Inquiry:
             for tensor in floats(call.read)
             if not (stats := scan(self._values(tensor))).finite
         }
-        sources = {source for operand in self._operands.values() for source in operand.owners}
+        sources = {source for operand in self._operands.values() for source in operand.owners.sources}
         self._sources = sorted(sources, key=lambda source: source.rank)
 
     def settle(self, bad: dict[int, Stats]) -> None:
@@ -75,7 +75,7 @@ class Inquiry:
 
     def _likeliest(self) -> Source:
         """Without trials: a NaN nearly always spreads, while an Inf may be a mask that does no harm."""
-        carriers = {source for stats, owners in self._operands.values() if stats.nan for source in owners}
+        carriers = {s for stats, owners in self._operands.values() if stats.nan for s in owners.sources}
         return min(self._sources, key=lambda s: (s.constant or s.may_be_mask, s not in carriers))
 
     def _trials(self) -> list[list[Tensor]] | None:
@@ -97,11 +97,12 @@ class Inquiry:
         def heal(value: Any) -> Any:
             if id(value) not in self._operands:
                 return self._values(value).clone() if id(value) in written else value
-            values, owners = self._values(value), self._operands[id(value)].owners
-            if kept not in owners:
+            values, (sources, labels) = self._values(value), self._operands[id(value)].owners
+            if kept not in sources:
                 return values.nan_to_num(1.0, 1.0, 1.0)
-            elements = owners[kept]
-            return values.clone() if elements is None else values.where(elements, values.nan_to_num(1, 1, 1))
+            if labels is None:
+                return values.clone()
+            return values.where(labels == sources[kept], values.nan_to_num(1.0, 1.0, 1.0))
 
         return self._call.rerun(heal)[1]
 

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from gradsan.compat.dispatcher import inner_tensors, is_zero_tensor, schema_arguments, sparse_values
+from gradsan.diagnose.nesting import leaves
 
 FLOATS = frozenset(
     {torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2}
@@ -39,9 +41,9 @@ class Traits(NamedTuple):
 
 @functools.cache
 def _traits(func: Any) -> Traits:
-    if not isinstance(func, torch._ops.OpOverload):  # a higher-order operator, such as `cond`
+    if (arguments := schema_arguments(func)) is None:
         return Traits(f"higher_order.{func.name()}", random=True)
-    arguments, short = func._schema.arguments, func.overloadpacket.__name__
+    short = func.overloadpacket.__name__
     names = tuple(argument.name for argument in arguments)
     reshapes = torch.Tag.inplace_view in func.tags
     writes = {a.name for a in arguments if a.alias_info and a.alias_info.is_write and not reshapes}
@@ -80,15 +82,14 @@ def stored(values: Iterable[Any]) -> list[Tensor]:
         if not isinstance(value, Tensor):
             if isinstance(value, (list, tuple)):
                 found += stored(value)
-        elif value.is_meta or value._is_zerotensor():
+        elif value.is_meta or is_zero_tensor(value):
             continue
         elif is_plain(value):
             found.append(value)
         elif is_wrapper(type(value)):
-            names = value.__tensor_flatten__()[0] if hasattr(value, "__tensor_flatten__") else ()
-            found += stored(getattr(value, name) for name in names)
+            found += stored(inner_tensors(value).values())
         elif not value.is_mkldnn:
-            found.append(value._values() if value.is_sparse else value.values())
+            found.append(sparse_values(value))
     return found
 
 
@@ -133,8 +134,8 @@ class Call:
     @property
     def repeatable(self) -> bool:
         """Whether a second run on other values has no effect but its outputs, and draws no number."""
-        values = tree_leaves((self.args, self.kwargs, self.result))
-        plain = all(is_plain(value) for value in values if isinstance(value, Tensor))
+        values = leaves([("", (self.args, self.kwargs, self.result))])
+        plain = all(is_plain(value) for _, value in values if isinstance(value, Tensor))
         return plain and not self.traits.random and not self.traits.collective
 
     def rerun(self, replace: Callable[[Any], Any], **overrides: Any) -> tuple[Any, list[Tensor]]:

@@ -45,6 +45,13 @@ class _Memory:
         self.itemsize = 0
 
 
+class Owners(NamedTuple):
+    """The sources of one tensor's non-finite elements. The next `write` outdates it."""
+
+    sources: dict[Source, int]  # each with its label
+    labels: Tensor | None  # of each element; None if there is one source
+
+
 class Provenance:
     """Follows memory and not tensors, so views and in-place operations need no special care."""
 
@@ -99,8 +106,8 @@ class Provenance:
             view = memory.labels.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         view[...] = labels
 
-    def owners(self, tensor: Tensor, values: Tensor) -> dict[Source, Tensor | None]:
-        """The sources of the non-finite `values` that `tensor` held, each with its elements (None: all)."""
+    def owners(self, tensor: Tensor, values: Tensor) -> Owners:
+        """The sources of the non-finite `values` that `tensor` held."""
         memory = self._memory[tensor.untyped_storage()]
         view = self._view(memory, tensor)
         if view is not None:
@@ -109,12 +116,8 @@ class Provenance:
             labels = [memory.labels]
         else:  # the memory is now read with another element size, as by `view_as_real`
             labels = [n for n in memory.labels.unique().tolist() if n][:1] or [0]
-        return {
-            self.sources[n - 1] if n else self._initial(memory, tensor, values): (
-                view == n if view is not None and len(labels) > 1 else None
-            )
-            for n in labels
-        }
+        sources = {self.sources[n - 1] if n else self._initial(memory, tensor, values): n for n in labels}
+        return Owners(sources, view if len(labels) > 1 else None)
 
     @staticmethod
     def _view(memory: _Memory, tensor: Tensor) -> Tensor | None:

@@ -9,12 +9,15 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from gradsan.compat.autograd import backward_outside_autocast, leaf_of, next_node_number, number_of
+from gradsan.compat.dispatcher import EagerDispatchMode
+from gradsan.compat.single_rank import stay_local
 from gradsan.diagnose.origin.calls import Call, is_wrapper
-from gradsan.diagnose.origin.ranks import refuse_collective, stay_local
+from gradsan.diagnose.origin.ranks import refuse_collective
 from gradsan.diagnose.origin.rng import RngState, rng_state
 from gradsan.diagnose.origin.undo import Attributes, Undo
+from gradsan.distributed.collectives import has_ranks
 from gradsan.names import tensor_names
 
 Ends = list[tuple[str | None, Tensor]]  # the loss, whose name is None, and then the gradients
@@ -36,7 +39,8 @@ def replay(
         undo.callback(rng_state().restore)
         undo.callback(Attributes(model).restore_tensors_and_modes)
         _set_up_torch(undo)
-        stay_local(model, undo)
+        if has_ranks():
+            stay_local(model, undo)
         weights = tensor_names(model)
         for weight in weights.values():
             if weight.requires_grad and weight.is_leaf:
@@ -44,7 +48,7 @@ def replay(
             undo.save_header(weight)
         rng.restore()
 
-        first_node = torch._C._autograd._get_sequence_nr()
+        first_node = next_node_number()
         with _Mode(undo, observer):
             with register_optimizer_step_pre_hook(partial(_refuse_step, weights.values())):
                 loss = _checked(loss_fn())
@@ -93,8 +97,8 @@ def _backward(loss: Tensor, undo: Undo, first_node: int) -> None:
     nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
     seen = set(nodes)
     for node in nodes:
-        if isinstance(node, torch._C._functions.AccumulateGrad):
-            undo.save_gradient(node.variable)
+        if (leaf := leaf_of(node)) is not None:
+            undo.save_gradient(leaf)
         for parent, _ in node.next_functions:
             if parent is not None and parent not in seen:
                 seen.add(parent)
@@ -102,8 +106,7 @@ def _backward(loss: Tensor, undo: Undo, first_node: int) -> None:
     if loss.is_leaf:
         undo.save_gradient(loss)
     try:
-        with torch._C._DisableAutocast():
-            loss.backward(retain_graph=any(node._sequence_nr() < first_node for node in nodes))
+        backward_outside_autocast(loss, retain_graph=any(number_of(node) < first_node for node in nodes))
     except RuntimeError as error:
         if "through the graph a second time" not in str(error):
             raise
@@ -113,16 +116,10 @@ def _backward(loss: Tensor, undo: Undo, first_node: int) -> None:
         ) from None
 
 
-class _Mode(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class _Mode(EagerDispatchMode):
     def __init__(self, undo: Undo, observer: Observer[Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._undo, self._observer = undo, observer
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing compiles during a replay, so spare each operation the wrapper
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

@@ -5,9 +5,10 @@ from __future__ import annotations
 import linecache
 import textwrap
 
+from gradsan.compat.frames import Line
 from gradsan.diagnose.origin.mends import mend
 from gradsan.diagnose.origin.result import Cause, Origin
-from gradsan.diagnose.origin.sites import Line, Site
+from gradsan.diagnose.origin.sites import Site
 from gradsan.diagnose.origin.sources import Figures, Source
 from gradsan.diagnose.origin.tracer import Finding
 from gradsan.text import printable

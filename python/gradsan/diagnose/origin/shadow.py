@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
+from gradsan.compat.dispatcher import copy_sign_bits, without_cudnn_and_mkldnn
 from gradsan.diagnose.origin.calls import FLOATS, Call, floats, stored
 from gradsan.diagnose.origin.replay import Ends
 from gradsan.ops import scan
@@ -101,8 +102,7 @@ class Shadow:
             return None  # never written, or since resized or read as bits
         view = torch.empty(0, dtype=dtype, device=wide.device)
         view.set_(wide, tensor.storage_offset(), tensor.shape, tensor.stride())
-        torch._C._set_conj(view, tensor.is_conj())
-        torch._C._set_neg(view, tensor.is_neg())
+        copy_sign_bits(tensor, view)
         return view
 
 
@@ -122,12 +122,5 @@ def generic_kernels() -> Iterator[None]:
     """Keep torch from choosing fused operations that exist for one device or for some dtypes only."""
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
-    before = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
-    torch._C._set_cudnn_enabled(False)
-    torch._C._set_mkldnn_enabled(False)
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch._C._set_cudnn_enabled(before[0])
-        torch._C._set_mkldnn_enabled(before[1])
+    with without_cudnn_and_mkldnn(), sdpa_kernel(SDPBackend.MATH):
+        yield

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from gradsan.compat.frames import function_caller
 from gradsan.diagnose.origin.blame import Inquiry, is_nonfinite_number
 from gradsan.diagnose.origin.calls import Call, floats, stored
 from gradsan.diagnose.origin.provenance import Provenance
 from gradsan.diagnose.origin.replay import Ends
-from gradsan.diagnose.origin.sites import Locator, Site, function_caller
+from gradsan.diagnose.origin.sites import Locator, Site
 from gradsan.diagnose.origin.sources import Figures, Source
 from gradsan.names import module_names, tensor_names
 from gradsan.ops import scan
@@ -85,7 +86,7 @@ class Tracer:
         return None
 
     def _first(self, tensor: Tensor) -> Source:
-        return min(self._provenance.owners(tensor, tensor), key=lambda source: source.rank)
+        return min(self._provenance.owners(tensor, tensor).sources, key=lambda source: source.rank)
 
     def latest(self) -> Source | None:
         """The source of the last non-finite output, unless that was a mask or has been repaired since."""

@@ -12,6 +12,8 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from gradsan.compat.autograd import post_accumulate_hooks, set_version, version_of
+from gradsan.compat.module_tables import buffer_table, child_table, parameter_table
 from gradsan.diagnose.origin.calls import Call, is_plain
 
 _CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict)
@@ -52,7 +54,7 @@ class Undo(ExitStack):
         self.leaves[id(leaf)] = leaf
         self.callback(setattr, leaf, "grad", leaf.grad)
         leaf.grad = None
-        if hooks := leaf._post_accumulate_grad_hooks:
+        if hooks := post_accumulate_hooks(leaf):
             self.callback(hooks.update, dict(hooks))
             hooks.clear()
 
@@ -60,8 +62,7 @@ class Undo(ExitStack):
         """Save the version, and what `tensor.data = ...`, `resize_` and `requires_grad_` change."""
         if id(tensor) not in self._saved:
             self._saved.add(id(tensor))
-            version = None if tensor.is_inference() else tensor._version
-            self.callback(_restore_header, tensor, tensor.data, tensor.requires_grad, version)
+            self.callback(_restore_header, tensor, tensor.data, tensor.requires_grad, version_of(tensor))
 
     def _save_values(self, tensor: Tensor) -> None:
         place = tensor.untyped_storage(), tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
@@ -85,7 +86,7 @@ def _restore_header(tensor: Tensor, data: Tensor, requires_grad: bool, version: 
     if tensor.is_leaf and tensor.requires_grad != requires_grad:
         tensor.requires_grad = requires_grad
     if version is not None:  # a graph that waits for its backward pass may have saved this tensor
-        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+        set_version(tensor, version)
 
 
 class Attributes:
@@ -122,7 +123,7 @@ class Containers:
 
 
 def _tables(module: nn.Module) -> list[dict[str, Any]]:
-    tables = (vars(module), module._parameters, module._buffers, module._modules)
+    tables = (vars(module), parameter_table(module), buffer_table(module), child_table(module))
     return [table for table in tables if isinstance(table, dict)]  # a scripted module's are not
 
 
