@@ -21,8 +21,8 @@ from torch.nn import functional as F
 
 import gradsan
 from gradsan.diagnose.environment import environment
-from gradsan.diagnose.origin.replay import replay
-from gradsan.diagnose.origin.tracer import Tracer
+from gradsan.diagnose.origin.replay import Step
+from gradsan.diagnose.origin.trace import trace
 from gradsan.text import table
 
 TORCH = str(Path(torch.__file__).parent)
@@ -110,8 +110,8 @@ def cost(model, loss_of, batch, device, seconds):
     rng = gradsan.rng_state()
     contenders = {
         "plain": lambda: loss_of(ones).backward(),
-        "replay": lambda: replay(lambda: loss_of(ones), model, rng, Tracer(model)),
-        "replay with a NaN": lambda: replay(lambda: loss_of(one_bad), model, rng, Tracer(model)),
+        "replay": lambda: trace(Step(lambda: loss_of(ones), model, rng)),
+        "replay with a NaN": lambda: trace(Step(lambda: loss_of(one_bad), model, rng)),
         "detect_anomaly": lambda: anomaly_step(lambda: loss_of(ones)),
     }
     timings = race(contenders, device, reset=model.zero_grad, seconds=seconds)

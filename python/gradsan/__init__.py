@@ -1,7 +1,7 @@
 """Finds, repairs and explains NaN and Inf in PyTorch training."""
 
 from gradsan.diagnose.incident import Incident
-from gradsan.diagnose.origin import Origin, find_origin, rng_state
+from gradsan.diagnose.origin import Origin, find_origin, find_samples, rng_state
 from gradsan.diagnose.summary import Summary, summary
 from gradsan.guarding import Guard, NonFiniteError, guard, name_ranks
 from gradsan.ops import clip_grad_norm_, grads, sanitize, scan
@@ -18,6 +18,7 @@ __all__ = [
     "__version__",
     "clip_grad_norm_",
     "find_origin",
+    "find_samples",
     "grads",
     "guard",
     "name_ranks",

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import linecache
+import weakref
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import gradsan
@@ -43,7 +45,7 @@ def nested(function):
 
 WRAPPERS = {
     "plain": lambda model: model,
-    "compiled": torch.compile,
+    "compiled": functools.partial(torch.compile, backend="aot_eager"),
     "checkpoint": lambda model: functools.partial(checkpoint, model, use_reentrant=False),
     "reentrant checkpoint": lambda model: functools.partial(checkpoint, model, use_reentrant=True),
     "selective checkpoint": lambda model: functools.partial(
@@ -409,3 +411,60 @@ def test_error_caused_by_a_nan_is_raised_and_its_source_logged(caplog):
 def test_bad_argument_is_refused_by_name(arguments, error, words):
     with pytest.raises(error, match=words):
         gradsan.find_origin(*arguments)
+
+
+NESTED = {
+    "grad": torch.func.grad,
+    "vmap of grad": lambda f: torch.vmap(torch.func.grad(f)),
+    "grad of grad": lambda f: torch.vmap(torch.func.grad(torch.func.grad(f))),
+    "hessian": torch.func.hessian,
+    "jacrev of jacrev": lambda f: torch.func.jacrev(torch.func.jacrev(f)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("transform", NESTED.values(), ids=NESTED)
+def test_derivative_under_nested_transforms_gets_its_forward_line(transform):
+    def energy(v):
+        size = (v * 2).abs()
+        power = size**1.5  # its second derivative is infinite at 0
+        return (power + 1).sum()
+
+    assert "size**1.5" in code(explain(transform(energy)))
+
+
+class LiveMemory(TorchDispatchMode):
+    """The most bytes that the outputs of operations, gradsan's own too, have held at once."""
+
+    live = peak = 0
+
+    def __init__(self):
+        super().__init__()
+        self.seen = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and (storage := result.untyped_storage()) not in self.seen:
+            self.seen.add(storage)
+            self.add(storage.nbytes())
+            weakref.finalize(storage, self.add, -storage.nbytes())
+        return result
+
+    def add(self, size):
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def test_masks_written_in_a_loop_take_memory_in_proportion_to_their_size():
+    def largest_total(steps):
+        def loss_of(w):
+            out = torch.zeros(steps, 256, 4)
+            for t in range(steps):
+                out[t] = w.detach().masked_fill(w < 0, -INF)
+            return out.log_softmax(-1)[..., 0] * w[0]
+
+        with LiveMemory() as memory:
+            assert not explain(loss_of).found
+        return memory.peak
+
+    assert largest_total(120) < 5 * largest_total(30)

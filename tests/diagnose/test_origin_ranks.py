@@ -62,3 +62,19 @@ def test_what_needs_the_other_rank_is_refused():
 def test_sync_batch_norm_uses_this_ranks_batch():
     norm = nn.SyncBatchNorm(2)  # it would refuse CPU tensors, were it to reach for the other rank
     assert not gradsan.find_origin(lambda: norm(torch.randn(3, 2)).sum(), norm).found
+
+
+@on_ranks(2)
+def test_one_rank_replays_compiled_code_and_finds_its_rows_alone():
+    def faulty(graph, _):
+        return lambda *inputs: tuple(out * float("nan") for out in graph(*inputs))
+
+    inner, x = nn.Linear(2, 1), torch.ones(6, 2)
+    model = DistributedDataParallel(inner)
+    if dist.get_rank() == 0:
+        compiled = torch.compile(model, backend=faulty)
+        assert gradsan.find_origin(lambda: compiled(x).sum(), compiled).cause == "compiler"
+        bad = x.index_fill(0, torch.tensor(4), float("nan"))
+        assert gradsan.find_samples(lambda rows: model(rows).sum(), bad, model) == [4]
+    (model(x).sum() * dist.get_rank()).backward()
+    assert inner.bias.grad.item() == (0 + 6) / 2

@@ -1,6 +1,8 @@
-"""Names for what lies inside nested containers, such as optimizer state and checkpoints."""
+"""What lies inside nested containers, such as optimizer state, checkpoints and batches."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import copy
+from collections import UserDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -28,6 +30,24 @@ def leaves(roots: Iterable[tuple[str, object]]) -> Iterator[tuple[str, Any]]:
                 break
         else:
             unfinished.pop()
+
+
+def rebuilt(value: Any, replace: Callable[[Any], Any]) -> Any:
+    """`value` in new containers of the same kinds. `replace` sees each part first, and may swap it."""
+    if (other := replace(value)) is not value:
+        return other
+    if isinstance(value, Mapping):
+        # A copy of any other mapping may share its contents with the original.
+        mapping = copy.copy(value) if isinstance(value, (dict, UserDict)) else {}
+        for key, item in value.items():
+            mapping[key] = rebuilt(item, replace)
+        return mapping
+    if isinstance(value, (tuple, list, deque)):
+        items = [rebuilt(item, replace) for item in value]
+        if isinstance(value, deque):
+            return deque(items, value.maxlen)
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
 
 
 def state_of(optimizer: Any) -> Mapping[Any, Any]:

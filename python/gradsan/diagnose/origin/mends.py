@@ -6,6 +6,7 @@ import re
 
 import torch
 
+from gradsan.diagnose.origin.causes import Diagnosis
 from gradsan.diagnose.origin.sources import Source
 from gradsan.diagnose.origin.tracer import Finding
 
@@ -34,19 +35,11 @@ _BACKWARD = {
     "svd|eig": "The gradient divides by the gaps between eigenvalues or singular values, and two are equal. "
     "Use only the values, or break the tie with a little noise.",
 }
-_BY_CAUSE = {
-    "intermittent": "Check that loss_fn uses the same batch on every call. If it does, suspect uninitialised "
-    "memory, a race or the hardware: run `gradsan doctor`, and try another device.",
-    "device": "Suspect this device's kernel or its hardware: run `gradsan doctor`, and try another device "
-    "or another version of torch.",
-}
 
 
-def mend(finding: Finding, cause: str | None) -> str:
+def mend(finding: Finding, diagnosis: Diagnosis) -> str:
     source = finding.source
-    advice = [
-        _BY_CAUSE.get(cause or "") or _by_source(source) or _by_float16(source, cause) or _by_op(source)
-    ]
+    advice = [diagnosis.mend or _by_source(source) or _by_float16(source, diagnosis.cause) or _by_op(source)]
     if finding.hidden:
         advice.append(
             "Something later, such as torch.where or a clamp, hides it from the loss but not from the "
@@ -58,6 +51,11 @@ def mend(finding: Finding, cause: str | None) -> str:
 def _by_source(source: Source) -> str | None:
     if source.phase == "input":
         return "Repair or drop such samples where they are loaded. gradsan.scan(tensor) checks one."
+    if source.carried:
+        return (
+            "The module keeps this tensor as a plain attribute, which a skipped step does not put back. "
+            "If it is carried from step to step, reset it, and replay the first step that failed."
+        )
     if source.phase == "weights":
         return (
             "An earlier step or the checkpoint broke it. Go back to a checkpoint that `gradsan scan` passes."

@@ -55,8 +55,8 @@ class Owners(NamedTuple):
 class Provenance:
     """Follows memory and not tensors, so views and in-place operations need no special care."""
 
-    def __init__(self, weights: dict[str, Tensor]) -> None:
-        self._weights = weights
+    def __init__(self, weights: dict[str, Tensor], state: dict[str, Tensor]) -> None:
+        self._weights, self._state = weights, state
         self._memory: WeakKeyDictionary[UntypedStorage, _Memory] = WeakKeyDictionary()
         self._parameters: set[_Memory] = set()
         self.sources: list[Source] = []  # label n stands for sources[n - 1]
@@ -139,23 +139,25 @@ class Provenance:
         first = next((read for read in memory.reads if read.holds(span)), next(iter(memory.reads)))
         if first not in memory.initial:
             site, shape = memory.reads[first]
-            figures, name, learned = Figures.of(values), self._name(tensor), memory in self._parameters
+            figures, learned = Figures.of(values), memory in self._parameters
+            weight = _name_among(self._weights, tensor)
+            name = weight or _name_among(self._state, tensor)
             if shape.numel() == tensor.numel():  # show the user's shape, not a layer's view of it
                 figures = figures._replace(shape=tuple(shape))
             source = Source(site, "weights" if name or learned else "input", figures, name=name)
+            source.carried = name != weight
             source.may_be_mask = not learned and figures.stats.nonfinite == figures.stats.neginf
             source.constant = source.may_be_mask and figures.stats.max_abs == 0
             memory.initial[first] = source
         return memory.initial[first]
 
-    def _name(self, tensor: Tensor) -> str | None:
-        storage, span = tensor.untyped_storage(), _Span.of(tensor)
-        for name, weight in self._weights.items():
-            if any(
-                part.untyped_storage() is storage and _Span.of(part).holds(span) for part in stored([weight])
-            ):
-                return name
-        return None
+
+def _name_among(named: dict[str, Tensor], tensor: Tensor) -> str | None:
+    storage, span = tensor.untyped_storage(), _Span.of(tensor)
+    for name, whole in named.items():
+        if any(part.untyped_storage() is storage and _Span.of(part).holds(span) for part in stored([whole])):
+            return name
+    return None
 
 
 def isfinite(tensor: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
-"""One forward and backward pass under observation, which leaves no trace."""
+"""One forward and backward pass, watched or not, which leaves no trace."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -13,15 +15,30 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from gradsan.compat.autograd import backward_outside_autocast, leaf_of, next_node_number, number_of
 from gradsan.compat.dispatcher import EagerDispatchMode
 from gradsan.compat.single_rank import stay_local
+from gradsan.compat.torchscript import unoptimized_scripts
 from gradsan.diagnose.origin.calls import Call, is_wrapper
 from gradsan.diagnose.origin.ranks import refuse_collective
 from gradsan.diagnose.origin.rng import RngState, rng_state
-from gradsan.diagnose.origin.undo import Attributes, Undo
+from gradsan.diagnose.origin.undo import Attributes, Footprint, Undo
 from gradsan.distributed.collectives import has_ranks
 from gradsan.names import tensor_names
+from gradsan.ops import scan
 
 Ends = list[tuple[str | None, Tensor]]  # the loss, whose name is None, and then the gradients
 Verdict = TypeVar("Verdict", covariant=True)
+
+
+@dataclass(frozen=True)
+class Step:
+    """What to replay, from which random state, and in which grad mode."""
+
+    loss_fn: Callable[[], Tensor]
+    model: nn.Module
+    rng: RngState
+    grad: bool = True
+    inference: bool = False
+    has_own_rng: bool = True  # False: the caller gave none, and `rng` is the present state
+    footprint: Footprint = field(default_factory=Footprint)
 
 
 class Observer(Protocol[Verdict]):
@@ -32,40 +49,89 @@ class Observer(Protocol[Verdict]):
         """Look at what the replay ended in."""
 
 
-def replay(
-    loss_fn: Callable[[], Tensor], model: nn.Module, rng: RngState, observer: Observer[Verdict]
-) -> Verdict:
-    with Undo() as undo:
-        undo.callback(rng_state().restore)
-        undo.callback(Attributes(model).restore_tensors_and_modes)
-        _set_up_torch(undo)
-        if has_ranks():
-            stay_local(model, undo)
-        weights = tensor_names(model)
-        for weight in weights.values():
-            if weight.requires_grad and weight.is_leaf:
-                undo.save_gradient(weight)
-            undo.save_header(weight)
-        rng.restore()
+class Check:
+    """An observer that tells only whether the loss or a gradient is non-finite."""
 
-        first_node = next_node_number()
-        with _Mode(undo, observer):
-            with register_optimizer_step_pre_hook(partial(_refuse_step, weights.values())):
-                loss = _checked(loss_fn())
-            if loss.requires_grad:
-                _backward(loss, undo, first_node)
+    def run(self, call: Call) -> Any:
+        return call.run()
 
-        names = {id(weight): name for name, weight in weights.items()}
-        ends: Ends = [(None, loss.detach())]
-        ends += [
-            (names.get(key, ""), leaf.grad) for key, leaf in undo.leaves.items() if leaf.grad is not None
-        ]
+    def judge(self, ends: Ends) -> bool:
+        return bool(_nonfinite(ends))
+
+
+def replay(step: Step, observer: Observer[Verdict]) -> Verdict:
+    """Run eagerly, with each operation in the hands of `observer`."""
+    with Undo(step.footprint) as undo:
+        _set_up(step, undo, eagerly=True)
+        weights = _save_weights(step.model, undo)
+        loss = _forward_and_backward(step, weights, undo, _Mode(undo, observer))
         with torch.no_grad():
-            return observer.judge(ends)
+            return observer.judge(_ends(loss, weights, undo.leaves))
 
 
-def _set_up_torch(undo: Undo) -> None:
-    undo.enter_context(torch.compiler.set_stance("force_eager"))
+def run_unobserved(step: Step, eagerly: bool = False) -> list[str | None]:
+    """Run as the caller's code does, compiled or scripted, and name the ends that are non-finite.
+
+    Nothing sees what such a run writes, so `replay` must have run the step before, and left its footprint.
+    """
+    with Undo(step.footprint) as undo:
+        _set_up(step, undo, eagerly)
+        weights = _save_weights(step.model, undo)
+        undo.save_footprint()
+        leaves = dict(undo.leaves)  # those that the run adds may be its own temporaries
+        return _nonfinite(_ends(_forward_and_backward(step, weights, undo, nullcontext()), weights, leaves))
+
+
+def fails(step: Step, eagerly: bool = False) -> bool:
+    """Whether `run_unobserved` ends in a non-finite value, or raises."""
+    try:
+        return bool(run_unobserved(step, eagerly))
+    except Exception:
+        return True
+
+
+def _forward_and_backward(
+    step: Step, weights: dict[str, Tensor], undo: Undo, watching: AbstractContextManager[Any]
+) -> Tensor:
+    step.rng.restore()
+    first_node = next_node_number()
+    with watching:
+        with (
+            register_optimizer_step_pre_hook(partial(_refuse_step, weights.values())),
+            torch.inference_mode(step.inference),
+            torch.set_grad_enabled(step.grad),
+        ):
+            loss = _checked(step.loss_fn())
+        if loss.requires_grad:
+            _backward(loss, undo, first_node)
+    return loss.detach()
+
+
+def _ends(loss: Tensor, weights: dict[str, Tensor], leaves: dict[int, Tensor]) -> Ends:
+    names = {id(weight): name for name, weight in weights.items()}
+    gradients = ((names.get(key, ""), leaf.grad) for key, leaf in leaves.items() if leaf.grad is not None)
+    return [(None, loss), *gradients]
+
+
+def _nonfinite(ends: Ends) -> list[str | None]:
+    return [ends[position][0] for position in scan([end for _, end in ends]).bad]
+
+
+def _save_weights(model: nn.Module, undo: Undo) -> dict[str, Tensor]:
+    weights = tensor_names(model)
+    for weight in weights.values():
+        if weight.requires_grad and weight.is_leaf:
+            undo.save_gradient(weight)
+        undo.save_header(weight)
+    return weights
+
+
+def _set_up(step: Step, undo: Undo, eagerly: bool) -> None:
+    undo.callback(rng_state().restore)
+    undo.callback(Attributes(step.model).restore_tensors_and_modes)
+    if eagerly:
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        undo.enter_context(unoptimized_scripts())
     undo.enter_context(torch.inference_mode(False))
     undo.enter_context(torch.enable_grad())
     undo.enter_context(torch.autograd.set_detect_anomaly(False))
@@ -74,6 +140,8 @@ def _set_up_torch(undo: Undo) -> None:
     # Within the caller's autocast block, cached casts of the weights would pass for inputs.
     torch.clear_autocast_cache()
     undo.callback(torch.clear_autocast_cache)
+    if has_ranks():
+        stay_local(step.model, undo)
 
 
 def _refuse_step(weights: Iterable[Tensor], optimizer: Optimizer, *_: object) -> None:

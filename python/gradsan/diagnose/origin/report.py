@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import linecache
 import textwrap
 
 from gradsan.compat.frames import Line
+from gradsan.diagnose.origin.causes import Diagnosis
 from gradsan.diagnose.origin.mends import mend
-from gradsan.diagnose.origin.result import Cause, Origin
+from gradsan.diagnose.origin.replay import Step
+from gradsan.diagnose.origin.result import Origin, Phase
 from gradsan.diagnose.origin.sites import Site
 from gradsan.diagnose.origin.sources import Figures, Source
 from gradsan.diagnose.origin.tracer import Finding
@@ -16,35 +19,52 @@ from gradsan.text import printable
 _MOST_INPUTS = 4
 
 
-def describe_finite(replays: int, had_rng: bool, had_gradients: bool) -> Origin:
-    leads = [
-        *(
-            []
-            if had_gradients
-            else ["the backward pass, which never ran: the loss is detached from the weights"]
-        ),
-        "another batch: loss_fn must use the very one that failed",
-        "other weights: replay before the optimizer steps again",
-        *([] if had_rng else ["other random numbers: pass rng=, from gradsan.rng_state() before that step"]),
-        "the loss scale: with a GradScaler, return scaler.scale(loss)",
-        "another rank's batch, or the optimizer's own update",
-        "code that torch.compile generated: replays run eagerly",
-        "faulty hardware, if none of these fits: run `gradsan doctor`",
-    ]
-    head = f"The loss and every gradient were finite in {replays} replays. If the step failed, that points to"
-    return Origin(False, _text="\n".join([head, *(f"  - {lead}" for lead in leads)]))
+def describe_finite(step: Step, had_gradients: bool) -> Origin:
+    in_eval = not all(module.training for module in step.model.modules())
+    applies = {
+        "the backward pass, which never ran: the loss is detached from the weights": not had_gradients,
+        "another batch: loss_fn must use the very one that failed": True,
+        "other weights: replay before the optimizer steps again": True,
+        "other random numbers: pass rng=, from gradsan.rng_state() before that step": not step.has_own_rng,
+        "another grad mode: if the step ran under torch.no_grad(), call find_origin there too": in_eval,
+        "the loss scale: with a GradScaler, return scaler.scale(loss)": True,
+        "another rank's batch, or the optimizer's own update": True,
+        "faulty hardware, if none of these fits: run `gradsan doctor`": True,
+    }
+    head = "The loss and every gradient were finite in all replays. If the step failed, that points to"
+    return Origin(False, _text="\n".join([head, *(f"  - {lead}" for lead in applies if applies[lead])]))
 
 
-def describe(finding: Finding, cause: Cause | None, evidence: str) -> Origin:
+def describe_eager_only(source: Source) -> Origin:
+    head = "As given, the step is finite. It fails only when it runs eagerly, one operation at a time:"
+    return Origin(False, _text=f"{head}\n{describe_source(source)}")
+
+
+def describe_raised_as_given(error: Exception) -> Origin:
+    head = "The step is finite when it runs eagerly. As given, compiled or scripted, it raised"
+    return Origin(False, _text=f"{head}\n  {printable(repr(error))}")
+
+
+def describe(finding: Finding, diagnosis: Diagnosis) -> Origin:
     source, site = finding.source, finding.source.site
-    text = describe_source(
-        source,
-        reaches=[_reached(finding.reached)],
-        cause=[f"{cause or 'unknown'}: {evidence}"],
-        mend=textwrap.wrap(mend(finding, cause), 88, break_on_hyphens=False),
-    )
+    text = describe_source(source, **_verdict(finding.reached, diagnosis, mend(finding, diagnosis)))
     filename, lineno = site.line or (None, None)
-    return Origin(True, source.phase, site.op, site.module, filename, lineno, cause, text)
+    return Origin(True, source.phase, site.op, site.module, filename, lineno, diagnosis.cause, text)
+
+
+def describe_untraced(reached: list[str | None], diagnosis: Diagnosis) -> Origin:
+    phase: Phase = "forward" if None in reached else "backward"
+    head = f"NaN or Inf was made in the {phase} pass, by code whose operations cannot be watched."
+    text = _text(head, _verdict(reached, diagnosis, diagnosis.mend))
+    return Origin(True, phase, cause=diagnosis.cause, _text=text)
+
+
+def with_broken_state(origin: Origin, names: list[str]) -> Origin:
+    note = (
+        f"The plain attribute {_first_and_more(names)} already holds NaN or Inf, and was made finite for "
+        "these replays. Reset it if it is carried to the next step."
+    )
+    return dataclasses.replace(origin, _text="\n".join([str(origin), *_rows({"state": _wrapped(note)})]))
 
 
 def describe_source(source: Source, **more_rows: list[str]) -> str:
@@ -60,10 +80,30 @@ def describe_source(source: Source, **more_rows: list[str]) -> str:
         "suspect": _line(source.suspect.site.line) if source.suspect else [],
         **more_rows,
     }
-    lines = [_headline(source)]
-    for label, texts in rows.items():
-        lines += [f"  {'' if n else label:<10}{text}" for n, text in enumerate(texts)]
-    return "\n".join(map(printable, lines))
+    return _text(_headline(source), rows)
+
+
+def _verdict(reached: list[str | None], diagnosis: Diagnosis, advice: str) -> dict[str, list[str]]:
+    cause, evidence, _ = diagnosis
+    return {
+        "reaches": [_reached(reached)],
+        "cause": [f"{cause}: {evidence}" if cause else evidence],
+        "mend": _wrapped(advice),
+    }
+
+
+def _text(headline: str, rows: dict[str, list[str]]) -> str:
+    return "\n".join([printable(headline), *_rows(rows)])
+
+
+def _rows(rows: dict[str, list[str]]) -> list[str]:
+    return [
+        f"  {'' if n else label:<10}{printable(text)}" for label in rows for n, text in enumerate(rows[label])
+    ]
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, 88, break_on_hyphens=False)
 
 
 def _headline(source: Source) -> str:
@@ -96,7 +136,7 @@ def _line(line: Line | None) -> list[str]:
 def _figures(figures: Figures) -> str:
     stats = figures.stats
     parts = [f"{str(figures.dtype).removeprefix('torch.')}{list(figures.shape)}"]
-    if stats.numel > stats.nonfinite:
+    if stats.numel > stats.nonfinite and stats.min is not None:
         parts.append(
             f"all {stats.min:.4g}" if stats.min == stats.max else f"{stats.min:.4g} to {stats.max:.4g}"
         )
@@ -105,10 +145,13 @@ def _figures(figures: Figures) -> str:
     return ", ".join(parts + [f"{count:,} {kind}" for kind, count in counts.items() if count])
 
 
+def _first_and_more(names: list[str]) -> str:
+    return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
+
+
 def _reached(names: list[str | None]) -> str:
     gradients = [name or "a tensor outside the model" for name in names if name is not None]
     if not gradients:
         return "the loss"
-    more = f" and {len(gradients) - 1:,} more" if len(gradients) > 1 else ""
-    text = f"the gradient of {gradients[0]}{more}"
+    text = f"the gradient of {_first_and_more(gradients)}"
     return f"the loss, and {text}" if None in names else f"{text}; the loss is finite"

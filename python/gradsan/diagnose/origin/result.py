@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Phase = Literal["input", "weights", "forward", "backward"]
-Cause = Literal["data", "math", "precision", "device", "intermittent"]
+Cause = Literal["data", "math", "precision", "device", "compiler", "intermittent"]
 
 
 @dataclass(frozen=True)
@@ -13,13 +13,15 @@ class Origin:
 
     Attributes:
         found: Whether any replay ended in a non-finite loss or gradient. If not, the rest is None.
-        phase: "input", "weights", "forward" or "backward".
-        op: The ATen operation, such as "aten.log".
+        phase: "input", "weights" (also a buffer, or a module's plain attribute), "forward" or "backward".
+        op: The ATen operation, such as "aten.log". It is None, as the module and line are, if no eager
+            replay failed.
         module: The qualified name of the innermost running module: "" for the model itself, and None
             outside the model.
         filename, lineno: The innermost line outside torch and gradsan. For "backward" it is the forward
             line that the operation derives from; for "input" and "weights", the first that reads the tensor.
-        cause: "data", "math", "precision", "device" or "intermittent"; None if it could not be told.
+        cause: "data", "math", "precision", "device", "compiler" or "intermittent". None if it is none of
+            these or could not be told; the text then says which.
     """
 
     found: bool

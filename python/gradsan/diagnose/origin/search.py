@@ -4,106 +4,83 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor, nn
 
-from gradsan.diagnose.origin.calls import Call
-from gradsan.diagnose.origin.ranks import refuse_split
-from gradsan.diagnose.origin.replay import Ends, replay
-from gradsan.diagnose.origin.report import describe, describe_finite, describe_source
-from gradsan.diagnose.origin.result import Cause, Origin
-from gradsan.diagnose.origin.rng import RngState, rng_state
-from gradsan.diagnose.origin.shadow import Shadow, generic_kernels
-from gradsan.diagnose.origin.sources import Source
-from gradsan.diagnose.origin.tracer import Finding, Tracer
-from gradsan.diagnose.origin.undo import Attributes, Containers
-from gradsan.ops import scan
+from gradsan.diagnose.origin import report
+from gradsan.diagnose.origin.causes import REPLAYS, diagnose, diagnose_untraced, intermittent
+from gradsan.diagnose.origin.replay import Check, Step, fails, replay, run_unobserved
+from gradsan.diagnose.origin.result import Origin
+from gradsan.diagnose.origin.rng import RngState
+from gradsan.diagnose.origin.state import healed_state
+from gradsan.diagnose.origin.steps import check_arguments, steps_to_try
+from gradsan.diagnose.origin.trace import Trace, trace
+from gradsan.diagnose.origin.tracer import Finding
+from gradsan.diagnose.origin.undo import Attributes
 
 logger = logging.getLogger("gradsan")
 
-REPLAYS = 3  # identical ones, to catch a fault that comes and goes
-
 
 def search(loss_fn: Callable[[], Tensor], model: nn.Module, rng: RngState | None) -> Origin:
-    _check_arguments(loss_fn, model, rng)
-    start = rng or rng_state()
-    attributes, containers = Attributes(model), Containers(model)
-    try:
-        for done in range(1, REPLAYS + 1):
-            tracer = Tracer(model)
-            if finding := _trace(loss_fn, model, start, tracer):
-                failures = 1 + sum(replay(loss_fn, model, start, _Check()) for _ in range(done, REPLAYS))
-                if failures < REPLAYS:
-                    return describe(
-                        finding, "intermittent", f"{failures} of {REPLAYS} identical replays failed"
-                    )
-                return describe(finding, *_cause(finding.source, loss_fn, model, start))
-        return describe_finite(REPLAYS, had_rng=rng is not None, had_gradients=tracer.saw_gradients)
-    finally:
-        attributes.restore()
-        containers.restore()
-
-
-def _trace(loss_fn: Callable[[], Tensor], model: nn.Module, rng: RngState, tracer: Tracer) -> Finding | None:
-    try:
-        return replay(loss_fn, model, rng, tracer)
-    except Exception:
-        # torch.distributions, for one, refuses a NaN before any loss exists.
-        if source := tracer.latest():
-            logger.warning(
-                "loss_fn raised. The last non-finite value before that:\n%s", describe_source(source)
-            )
-        raise
-
-
-class _Check:
-    """Tells only whether a replay fails, which is all that is left to learn once one has been traced."""
-
-    def run(self, call: Call) -> Any:
-        return call.run()
-
-    def judge(self, ends: Ends) -> bool:
-        return not scan([end for _, end in ends]).finite
-
-
-def _cause(
-    source: Source, loss_fn: Callable[[], Tensor], model: nn.Module, rng: RngState
-) -> tuple[Cause | None, str]:
-    """The cause, and the evidence for it."""
-
-    def still_fails(float64: bool) -> bool | None:
-        try:
-            with generic_kernels():
-                return replay(loss_fn, model, rng, Shadow(float64=float64))
-        except Exception:  # out of memory, most likely; the origin is still worth having
-            return None
-
-    if source.phase in ("input", "weights"):
-        return "data", "the value was there before the step began"
-    if source.unseen:
-        return None, "code outside torch cannot be replayed in float64"
-    device = source.output.device
-    if device.type != "cpu" and still_fails(float64=False) is False:
-        return "device", f"it fails on {device}, and not on the CPU in the same dtype"
-    in_float64 = still_fails(float64=True)
-    if in_float64 is None:
-        return None, "the step could not be replayed in float64"
-    return ("math", "it fails in float64 too") if in_float64 else ("precision", "it does not fail in float64")
-
-
-def _check_arguments(loss_fn: object, model: object, rng: object) -> None:
     if not callable(loss_fn):
         raise TypeError(
             f"loss_fn must be a function that computes the loss, not {type(loss_fn).__name__}: "
             "pass, for example, lambda: criterion(model(x), y)"
         )
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    if rng is not None and not isinstance(rng, RngState):
-        raise TypeError(f"rng must come from gradsan.rng_state(), and this is a {type(rng).__name__}")
-    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-        raise ValueError(
-            "model has lazy weights, which a replay would initialise: run one forward pass first"
-        )
-    refuse_split(model)
+    check_arguments(model, rng)
+    steps = steps_to_try(loss_fn, model, rng)
+    with Attributes(model):
+        outcome = _explain_any(steps)
+    if isinstance(outcome, Trace):
+        if outcome.before_error:
+            source = report.describe_source(outcome.before_error)
+            logger.warning("loss_fn raised. The last non-finite value before that:\n%s", source)
+        assert outcome.error
+        raise outcome.error
+    if outcome.found:
+        with healed_state(model) as broken:
+            if broken and isinstance(healed := _explain_any(steps), Origin) and healed.found:
+                return report.with_broken_state(healed, broken)
+    return outcome
+
+
+def _explain_any(steps: list[Step]) -> Origin | Trace:
+    """The first origin that is found. A `Trace` stands for the error that it holds."""
+    outcomes = []
+    for step in steps:
+        outcomes.append(outcome := _explain(step))
+        if isinstance(outcome, Origin) and outcome.found:
+            return outcome
+    # With no NaN behind it, an error under no_grad says only that loss_fn needs gradients.
+    return next((raised for raised in outcomes if isinstance(raised, Trace) and raised.before_error), outcome)
+
+
+def _explain(step: Step) -> Origin | Trace:
+    """Tracing comes first, since it learns what must be put back after a run that nothing watches."""
+    for done in range(1, REPLAYS + 1):
+        traced = trace(step)
+        if traced.error:
+            return traced
+        if traced.finding:
+            return _confirm(step, traced.finding, done)
+    try:
+        # TorchScript only takes measurements in its first run, and optimises from the second.
+        reached = run_unobserved(step) or run_unobserved(step)
+    except Exception as error:
+        return report.describe_raised_as_given(error)
+    if reached:
+        return report.describe_untraced(reached, diagnose_untraced(step, traced.tracer.random_devices))
+    return report.describe_finite(step, had_gradients=traced.tracer.saw_gradients)
+
+
+def _confirm(step: Step, finding: Finding, done: int) -> Origin:
+    """The last of `done` replays has failed. The rest run as the caller's code does."""
+    if not finding.followed:
+        evidence = "it failed once, and this is the first output that was finite in the next replay"
+        return report.describe(finding, intermittent(evidence))
+    failures = 1 + sum(fails(step) for _ in range(done, REPLAYS))
+    if failures == REPLAYS:
+        return report.describe(finding, diagnose(step, finding.source))
+    if failures == done == 1 and all(replay(step, Check()) for _ in range(1, REPLAYS)):
+        return report.describe_eager_only(finding.source)
+    return report.describe(finding, intermittent(f"{failures} of {REPLAYS} identical replays failed"))

@@ -41,7 +41,8 @@ class Source:
     constant: bool = False  # an Inf that someone wrote on purpose
     may_be_mask: bool = False  # -Inf from outside; with a bias added, only its use tells it from bad data
     mask: Source | None = None  # the constant that this operation turned into NaN
-    name: str | None = None  # of the weight or buffer
+    name: str | None = None  # of the weight, buffer or attribute
+    carried: bool = False  # it is a module's plain attribute
     unseen: bool = False  # no operation wrote it: it was left in new memory, or came from outside torch
     suspect: Source | None = None  # for an unseen one, an earlier value that it may have been made from
 

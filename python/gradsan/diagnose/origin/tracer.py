@@ -7,8 +7,10 @@ So every output is scanned, and each bad element is labelled with its source.
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from gradsan.compat.frames import function_caller
@@ -16,8 +18,10 @@ from gradsan.diagnose.origin.blame import Inquiry, is_nonfinite_number
 from gradsan.diagnose.origin.calls import Call, floats, stored
 from gradsan.diagnose.origin.provenance import Provenance
 from gradsan.diagnose.origin.replay import Ends
+from gradsan.diagnose.origin.scans import Scans
 from gradsan.diagnose.origin.sites import Locator, Site
 from gradsan.diagnose.origin.sources import Figures, Source
+from gradsan.diagnose.origin.state import carried_state
 from gradsan.names import module_names, tensor_names
 from gradsan.ops import scan
 
@@ -25,13 +29,18 @@ from gradsan.ops import scan
 class Finding(NamedTuple):
     source: Source
     reached: list[str | None]  # the names of the bad gradients; None is the loss
-    hidden: bool  # the forward pass made a non-finite value on that line, and the loss did not show it
+    hidden: bool = False  # that line made a non-finite value in the forward pass, which the loss did not show
+    followed: bool = True  # False: the source is only the likeliest
 
 
 class Tracer:
-    def __init__(self, model: nn.Module) -> None:
+    """What it finds holds only if `scans.missed` is empty. `wait_at` is that of `Scans`."""
+
+    def __init__(self, model: nn.Module, wait_at: Container[int] = ()) -> None:
         self._locator = Locator(module_names(model))
-        self._provenance = Provenance(tensor_names(model))
+        self._provenance = Provenance(tensor_names(model), carried_state(model))
+        self.scans = Scans(wait_at)
+        self.random_devices: set[torch.device] = set()
         self._latest: Tensor | None = None
         self.saw_gradients = False
 
@@ -53,8 +62,14 @@ class Tracer:
 
         for tensor in call.made:  # integers too: their bits may be read as floats
             self._provenance.note_birth(tensor, site)
+        if call.traits.random:
+            self.random_devices.update(tensor.device for tensor in call.changed)
         changed = floats(call.changed)
-        if changed and not call.traits.allocates and not (stats := scan(changed)).finite:
+        if (
+            changed
+            and not call.traits.allocates
+            and (stats := self.scans.if_nonfinite(changed, site)) is not None
+        ):
             bad = {id(changed[index]): stats[index] for index in stats.bad}
             Inquiry(self._provenance, call, site, before).settle(bad)
             self._latest = changed[stats.bad[0]]
@@ -71,7 +86,7 @@ class Tracer:
             self._provenance.write(tensor, self._provenance.label(source))
 
     def _lifted_source(self, tensor: Tensor, site: Site) -> Source | None:
-        if (stats := scan(tensor)).finite:
+        if (stats := self.scans.if_nonfinite([tensor], site)) is None:
             return None
         counts = {math.nan: stats.nan, math.inf: stats.posinf, -math.inf: stats.neginf}
         if escaped := self._provenance.escaped_as(number for number, count in counts.items() if count):
@@ -90,7 +105,8 @@ class Tracer:
 
     def latest(self) -> Source | None:
         """The source of the last non-finite output, unless that was a mask or has been repaired since."""
-        if self._latest is None or scan(self._latest).finite:
+        latest = self.scans.finish([] if self._latest is None else [self._latest])
+        if self._latest is None or latest.finite:
             return None
         source = self._first(self._latest)
         return None if source.constant else source
@@ -98,9 +114,11 @@ class Tracer:
     def judge(self, ends: Ends) -> Finding | None:
         """The origin of whatever is non-finite among the loss and the gradients."""
         self.saw_gradients = len(ends) > 1
-        bad = [(name, end) for name, end in ends if not scan(end).finite]
+        bad = [ends[position] for position in self.scans.finish([end for _, end in ends]).bad]
         if not bad:
             return None
+        if self.scans.missed:  # the labels are wrong, and only a second replay can follow the value
+            return Finding(next(iter(self.scans.missed.values())), [name for name, _ in bad], followed=False)
         tensors = [tensor for tensor in stored(end for _, end in bad) if not scan(tensor).finite]
         site = self._locator.locate("")
         for tensor in tensors:

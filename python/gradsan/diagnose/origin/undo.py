@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakSet
 
@@ -13,10 +13,19 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from gradsan.compat.autograd import post_accumulate_hooks, set_version, version_of
-from gradsan.compat.module_tables import buffer_table, child_table, parameter_table
 from gradsan.diagnose.origin.calls import Call, is_plain
 
 _CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict)
+
+
+@dataclass
+class Footprint:
+    """What a watched replay changed of all that is older than it."""
+
+    leaves: dict[int, Tensor] = field(default_factory=dict)
+    written: dict[object, Tensor] = field(default_factory=dict)
+    reshaped: dict[int, Tensor] = field(default_factory=dict)
+    generators: set[torch.Generator] = field(default_factory=set)
 
 
 class Undo(ExitStack):
@@ -25,22 +34,40 @@ class Undo(ExitStack):
     Memory is copied when an operation is about to write to it, so weights that are only read cost nothing.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, footprint: Footprint) -> None:
         super().__init__()
+        self._footprint = footprint
         self.leaves: dict[int, Tensor] = {}  # the older tensors that receive a gradient
         self._new: WeakSet[UntypedStorage] = WeakSet()
         self._saved: set[object] = set()
 
     def before(self, call: Call) -> None:
+        footprint = self._footprint
         for tensor in call.inputs:
-            if tensor.requires_grad and tensor.is_leaf:
+            if tensor.requires_grad and tensor.is_leaf and self._is_old(tensor):
+                footprint.leaves[id(tensor)] = tensor
                 self.save_gradient(tensor)
         for tensor in call.written:
             if self._is_old(tensor):
+                footprint.written.setdefault(_place(tensor), tensor)
                 self._save_values(tensor)
-        if call.traits.reshapes and call.inputs and self._is_old(call.inputs[0]):
-            self.save_header(call.inputs[0])
+        if call.traits.reshapes and call.inputs and self._is_old(tensor := call.inputs[0]):
+            footprint.reshaped[id(tensor)] = tensor
+            self.save_header(tensor)
         if call.traits.random and (generator := call.named().get("generator")) is not None:
+            footprint.generators.add(generator)
+            self.callback(generator.set_state, generator.get_state())
+
+    def save_footprint(self) -> None:
+        """In place of `before` and `after`, for a run whose operations cannot be seen."""
+        footprint = self._footprint
+        for tensor in footprint.leaves.values():
+            self.save_gradient(tensor)
+        for tensor in footprint.reshaped.values():
+            self.save_header(tensor)
+        for tensor in footprint.written.values():
+            self._save_values(tensor)
+        for generator in footprint.generators:
             self.callback(generator.set_state, generator.get_state())
 
     def after(self, call: Call) -> None:
@@ -65,14 +92,17 @@ class Undo(ExitStack):
             self.callback(_restore_header, tensor, tensor.data, tensor.requires_grad, version_of(tensor))
 
     def _save_values(self, tensor: Tensor) -> None:
-        place = tensor.untyped_storage(), tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
-        if place not in self._saved:
+        if (place := _place(tensor)) not in self._saved:
             self._saved.add(place)
             self.save_header(tensor)
             self.callback(_restore_values, tensor.data, tensor.clone())
 
     def _is_old(self, tensor: Tensor) -> bool:
         return not is_plain(tensor) or tensor.untyped_storage() not in self._new
+
+
+def _place(tensor: Tensor) -> object:
+    return tensor.untyped_storage(), tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 def _restore_values(place: Tensor, values: Tensor) -> None:
@@ -90,55 +120,42 @@ def _restore_header(tensor: Tensor, data: Tensor, requires_grad: bool, version: 
 
 
 class Attributes:
-    """The attributes of every module of a model: its mode, parameters, buffers, children and the rest."""
+    """The attributes of every module of a model, and what those hold that are lists, dicts or sets.
+
+    As a context manager it restores them all on exit.
+    """
 
     def __init__(self, model: nn.Module) -> None:
-        self._modules = [[(table, dict(table)) for table in _tables(module)] for module in model.modules()]
+        self._modules = [[(held, held.copy()) for held in _containers(module)] for module in model.modules()]
 
-    def restore(self) -> None:
-        for tables in self._modules:
-            _refill(tables)
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        for containers in self._modules:
+            _refill(containers)
 
     def restore_tensors_and_modes(self) -> None:
         """A module that rebound a tensor is restored whole, since a cache and its length go together."""
-        for tables in self._modules:
-            if any(_has_rebound(table, saved) for table, saved in tables):
-                _refill(tables)
+        for containers in self._modules:
+            if any((held or saved) and _essentials(held) != _essentials(saved) for held, saved in containers):
+                _refill(containers)
 
 
-class Containers:
-    """The lists, dicts and sets among a model's attributes, in which it keeps caches and results."""
-
-    def __init__(self, model: nn.Module) -> None:
-        values: Iterable[Any] = (value for module in model.modules() for value in vars(module).values())
-        self._saved = [(value, value.copy()) for value in values if type(value) in _CONTAINERS]
-
-    def restore(self) -> None:
-        for value, saved in self._saved:
-            if isinstance(value, dict):
-                _refill([(value, saved)])
-            else:
-                value.clear()
-                (value.update if isinstance(value, set) else value.extend)(saved)
+def _containers(module: nn.Module) -> list[Any]:
+    """Its tables of parameters, buffers and children are among them."""
+    return [vars(module), *(value for value in vars(module).values() if type(value) in _CONTAINERS)]
 
 
-def _tables(module: nn.Module) -> list[dict[str, Any]]:
-    tables = (vars(module), parameter_table(module), buffer_table(module), child_table(module))
-    return [table for table in tables if isinstance(table, dict)]  # a scripted module's are not
+def _essentials(container: Any) -> list[int]:
+    kinds = (Tensor, nn.Module, bool, tuple, list, dict)  # the last three may hold a recurrent state
+    values: Iterable[Any] = container.values() if isinstance(container, dict) else container
+    return [id(value) for value in values if isinstance(value, kinds)]
 
 
-def _has_rebound(table: dict[str, Any], saved: dict[str, Any]) -> bool:
-    untouched = len(table) == len(saved) and all(map(operator.is_, table.values(), saved.values()))
-    return not untouched and _essentials(table) != _essentials(saved)
-
-
-def _essentials(table: dict[str, Any]) -> dict[str, int]:
-    kinds = (Tensor, nn.Module, bool, tuple, list)  # the last two may hold a recurrent state
-    return {name: id(value) for name, value in table.items() if isinstance(value, kinds)}
-
-
-def _refill(tables: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
-    for table, saved in tables:
-        if list(map(id, table)) != list(map(id, saved)):  # keys may be tensors, which do not compare
-            table.clear()
-        table.update(saved)
+def _refill(containers: list[tuple[Any, Any]]) -> None:
+    for held, saved in containers:
+        # A dict is not emptied without need, as code may be going through it. Tensors do not compare.
+        if not isinstance(held, dict) or list(map(id, held)) != list(map(id, saved)):
+            held.clear()
+        (held.extend if isinstance(held, (list, deque)) else held.update)(saved)
