@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -18,27 +19,38 @@ _MOST_ITEMS = 256  # looked at in one attribute, which may be a vocabulary or a 
 
 def module_names(model: nn.Module) -> dict[nn.Module, str]:
     names: dict[nn.Module, str] = {}
-
-    def visit(module: nn.Module, name: str) -> None:
-        names[module] = name
-        parallel = isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel))
-        for key, child in module.named_children():
-            if child not in names:
-                unnamed = key in WRAPPED_CHILDREN or (parallel and key == "module")
-                visit(child, name if unnamed else join(name, key))
-
-    visit(model, "")
+    _add_names(model, "", names)
     return names
+
+
+def _add_names(module: nn.Module, name: str, names: dict[nn.Module, str]) -> None:
+    """Not a closure, which would refer to itself and keep the model alive until the next collection."""
+    names[module] = name
+    parallel = isinstance(module, (nn.parallel.DistributedDataParallel, nn.DataParallel))
+    for key, child in module.named_children():
+        if child not in names:
+            unnamed = key in WRAPPED_CHILDREN or (parallel and key == "module")
+            _add_names(child, name if unnamed else join(name, key), names)
 
 
 def tensor_names(model: nn.Module) -> dict[str, Tensor]:
     """Every parameter and buffer, under the first of its names."""
-    named: dict[Tensor, str] = {}
-    for module, prefix in module_names(model).items():
-        for key, tensor in (*parameter_table(module).items(), *buffer_table(module).items()):
-            if tensor is not None:
-                named.setdefault(tensor, join(prefix, key))
-    return {name: tensor for tensor, name in named.items()}
+    return registered_tensors(module_names(model), parameter_table, buffer_table)
+
+
+def registered_tensors(
+    modules: Mapping[nn.Module, str], *tables: Callable[[nn.Module], dict[str, Any]]
+) -> dict[str, Tensor]:
+    """The tensors in these tables of each module, under the first of their names."""
+    named, seen = {}, {id(None)}  # by id, since a tensor's hash is a slow Python method
+    for module, name in modules.items():
+        prefix = join(name, "")
+        for table in tables:
+            for key, tensor in table(module).items():
+                if id(tensor) not in seen:
+                    seen.add(id(tensor))
+                    named[prefix + key] = tensor
+    return named
 
 
 def plain_tensors(modules: Mapping[nn.Module, str]) -> dict[str, Tensor]:
@@ -55,10 +67,8 @@ def plain_tensors(modules: Mapping[nn.Module, str]) -> dict[str, Tensor]:
                     if isinstance(item, Tensor) and not isinstance(item, nn.Parameter):
                         named.setdefault(item, name)
     if named:
-        for module in modules:
-            for _, tensor in (*parameter_table(module).items(), *buffer_table(module).items()):
-                if tensor is not None:
-                    named.pop(tensor, None)
+        for tensor in registered_tensors(modules, parameter_table, buffer_table).values():
+            named.pop(tensor, None)
     return {name: tensor for tensor, name in named.items()}
 
 

@@ -3,6 +3,8 @@
 import collections
 import json
 import math
+import pickle
+import weakref
 
 import pytest
 import torch
@@ -168,3 +170,63 @@ def test_state_that_a_mapping_makes_on_demand_is_all_shown():
     optimizer = torch.optim.SGD(model.parameters())
     optimizer.state[model.weight] = Lazy({key: torch.ones(1) for key in "abcdef"})
     assert names(gradsan.summary(model, optimizer), "state") == [f"weight.{key}.0" for key in "abcdef"]
+
+
+def test_nan_in_a_plain_attribute_is_shown_and_an_lstms_list_of_weights_is_not():
+    model = nn.Sequential(nn.LSTM(2, 2))
+    model[0].carried = (torch.zeros(2), torch.tensor([1, math.nan]))
+    found = gradsan.summary(model)
+    assert names(found, "attribute") == ["0.carried.0", "0.carried.1"]
+    assert [(row["name"], row["nan"]) for row in found.bad] == [("0.carried.1", 1)]
+
+
+class Opaque(torch.Tensor):
+    def __new__(cls, codes, scale):
+        made = torch.Tensor._make_wrapper_subclass(cls, codes.shape)
+        made.codes, made.scale = codes, scale
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise NotImplementedError(func)
+
+
+class Quantised(Opaque):
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], None
+
+
+def test_quantised_state_shows_its_parts_and_what_cannot_be_read_is_listed():
+    model, codes = nn.Linear(4, 1, bias=False), torch.ones(4, dtype=torch.uint8)
+    model.template = torch.empty(2, device="meta")
+    optimizer = torch.optim.SGD(model.parameters())
+    state = optimizer.state[model.weight]
+    state.update(hidden=Opaque(codes, torch.ones(1)), moment=Quantised(codes, torch.ones(1)))
+    found = gradsan.summary(model, optimizer)
+    assert names(found, "state") == ["weight.moment.codes", "weight.moment.scale"]
+    assert [reason.split()[:2] for reason in found.unread] == [
+        ["attribute", "'template'"],
+        ["state", "'weight.hidden'"],
+    ]
+    assert "weight.hidden" in str(found) and "All finite" not in str(found)
+    state["moment"].scale.fill_(math.inf)
+    assert [row["name"] for row in gradsan.summary(model, optimizer).bad] == ["weight.moment.scale"]
+
+
+def test_figures_are_those_of_the_call_however_late_they_are_asked_for():
+    model = nn.Linear(2, 1, bias=False)
+    nn.init.ones_(model.weight)
+    found, weight = gradsan.summary(model), weakref.ref(model.weight)
+    model.weight.data = torch.full((3,), math.nan, dtype=torch.float16)
+    del model
+    assert weight() is None
+    assert [(row["shape"], row["dtype"], row["l1"]) for row in found.rows] == [((1, 2), "float32", 2)]
+    assert not found.bad and pickle.loads(pickle.dumps(found)) == found
+
+
+def test_a_gpu_is_waited_for_once(emulator):
+    model = small_model()
+    arguments = trained(model, torch.optim.Adam(model.parameters()))
+    gradsan.summary(*arguments)  # a kernel's first use has a check that waits
+    emulator.forget()
+    assert len(gradsan.summary(*arguments).totals) == 4 and emulator.reads == 1

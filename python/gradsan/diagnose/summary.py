@@ -1,23 +1,27 @@
-"""A model's weights, gradients, buffers and optimizer state at a glance."""
+"""A model's weights, gradients, buffers, plain tensor attributes and optimizer state at a glance."""
 
+import functools
+import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 from torch.optim import Optimizer
 
-from gradsan.diagnose.nesting import state_tensors
-from gradsan.names import tensor_names
+from gradsan.diagnose.inventory import Tensors, readable, tensors_by_kind
 from gradsan.ops import scan
-from gradsan.stats import Stats
-from gradsan.text import table
+from gradsan.stats import COLUMNS, Stats, read_together
+from gradsan.text import printable, table
 
 Row = dict[str, Any]
 
 _PRINTED_IN_FULL = 200  # rows; a longer summary prints a few of each kind
 _FEW = 10
-_COLUMNS = {
+_COUNTS = ("numel", "nan", "posinf", "neginf", "zeros")
+_NORMS = ("l1", "norm")
+_OF_FINITE = ("min", "max", "mean", "std", "mean_abs")  # None where no value is finite
+_HEADINGS = {
     "nan": "NaN",
     "posinf": "+Inf",
     "neginf": "-Inf",
@@ -29,69 +33,140 @@ _COLUMNS = {
 }
 
 
-@dataclass(frozen=True, repr=False)
-class Summary:
-    """`rows` has a plain dict for each tensor, and `totals` one for each kind of tensor."""
+class _Scanned:
+    """The tensors of one kind, as they were when scanned. It keeps none of them alive."""
 
-    rows: list[Row]
-    totals: dict[str, Row]
+    def __init__(self, kind: str, tensors: Tensors, stats: Stats) -> None:
+        self.kind, self.names, self.stats = kind, tensors.names, stats
+        self._shapes = [tensor.shape for tensor in tensors.values]
+        self._dtypes = [tensor.dtype for tensor in tensors.values]
+
+    def rows(self, positions: Sequence[int]) -> list[Row]:
+        """Filled column by column: to ask `stats` for each figure takes longer than a small scan."""
+        figures = dict(zip(COLUMNS, self.stats.tensor[list(positions)].T, strict=True))
+        finite = figures["numel"] - figures["nan"] - figures["posinf"] - figures["neginf"]
+        figures["mean_abs"] = figures["l1"] / finite
+        columns = {
+            "name": [self.names[position] for position in positions],
+            "shape": [tuple(self._shapes[position]) for position in positions],
+            "dtype": [_dtype_name(self._dtypes[position]) for position in positions],
+            **{key: figures[key].long().tolist() for key in _COUNTS},
+            **{key: figures[key].tolist() for key in (*_NORMS, *_OF_FINITE)},
+        }
+        blank: Row = {"kind": self.kind} | dict.fromkeys(columns)
+        rows = [blank.copy() for _ in positions]
+        for key, column in columns.items():
+            for row, value in zip(rows, column, strict=True):
+                row[key] = value
+        for empty in (finite == 0).nonzero().flatten().tolist():
+            rows[empty] |= dict.fromkeys(_OF_FINITE)
+        return rows
+
+    def total(self) -> Row:
+        stats = self.stats
+        total: Row = {"tensors": len(self.names)} | {key: getattr(stats, key) for key in (*_COUNTS, *_NORMS)}
+        if finite := stats.numel - stats.nonfinite:
+            return (
+                total
+                | {key: getattr(stats, key) for key in _OF_FINITE[:-1]}
+                | {"mean_abs": total["l1"] / finite}
+            )
+        return total | dict.fromkeys(_OF_FINITE)
+
+    def most_telling(self) -> list[Row]:
+        """The first that are bad, and the others with the largest norms."""
+        bad, figures = self.stats.bad, dict(zip(COLUMNS, self.stats.tensor.T, strict=True))
+        # One value alone, such as Adam's count of steps, would crowd out the rest.
+        sizes = list(zip((figures["numel"] > 1).tolist(), figures["norm"].tolist(), strict=True))
+        healthy = sorted(set(range(len(sizes))).difference(bad))
+        return self.rows(bad[:_FEW] + heapq.nlargest(_FEW // 2, healthy, key=sizes.__getitem__))
+
+
+class Summary:
+    """What `summary` returns. Print it for a table.
+
+    Attributes:
+        totals: For each kind of tensor, a dict of its figures.
+        unread: Each tensor whose values could not be read, with the reason.
+    """
+
+    def __init__(self, kinds: list[_Scanned], unread: list[str]) -> None:
+        self._kinds = kinds
+        self.totals = {scanned.kind: scanned.total() for scanned in kinds}
+        self.unread = unread
+
+    @functools.cached_property  # to make thousands takes longer than the scan, and only a few are printed
+    def rows(self) -> list[Row]:
+        """A plain dict for each tensor."""
+        return [row for scanned in self._kinds for row in scanned.rows(range(len(scanned.names)))]
 
     @property
     def bad(self) -> list[Row]:
         """The rows that hold a non-finite value."""
-        return [row for row in self.rows if _is_bad(row)]
+        return [row for scanned in self._kinds for row in scanned.rows(scanned.stats.bad)]
 
     def table(self) -> str:
         """Every row, however many there are."""
         return self._text(self.rows)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Summary) and (self.rows, self.unread) == (other.rows, other.unread)
+
     def __repr__(self) -> str:
-        if len(self.rows) <= _PRINTED_IN_FULL:
+        if self._count() <= _PRINTED_IN_FULL:
             return self.table()
-        return self._text([row for kind in self.totals for row in _most_telling(self.rows, kind)])
+        return self._text([row for scanned in self._kinds for row in scanned.most_telling()])
+
+    def _count(self) -> int:
+        return sum(len(scanned.names) for scanned in self._kinds)
 
     def _text(self, shown: list[Row]) -> str:
-        if not self.rows:
+        count, bad = self._count(), sum(len(scanned.stats.bad) for scanned in self._kinds)
+        if not count:
             return "The model has no tensors."
-        bad = len(self.bad)
-        verdict = f"{bad:,} of {len(self.rows):,} tensors hold NaN or Inf, marked !" if bad else "All finite."
+        clean = "All that were read are finite." if self.unread else "All finite."
+        verdict = f"{bad:,} of {count:,} tensors hold NaN or Inf, marked !" if bad else clean
         cells = [
             ["!" * _is_bad(row), row["kind"], row["name"], list(row["shape"]), row["dtype"], *_figures(row)]
             for row in shown
         ]
-        lines = table(["", "kind", "name", "shape", "dtype", *_COLUMNS.values()], cells, 5)
-        if len(shown) < len(self.rows):
+        lines = table(["", "kind", "name", "shape", "dtype", *_HEADINGS.values()], cells, 5)
+        if len(shown) < count:
             lines.append(
-                f"{len(shown)} of {len(self.rows):,} rows: of each kind, the first that are bad and those "
+                f"{len(shown)} of {count:,} rows: of each kind, the first that are bad and those "
                 "with the largest norms. table() has them all."
             )
         totals = [[kind, t["tensors"], t["numel"], *_figures(t), t["l1"]] for kind, t in self.totals.items()]
-        lines += ["", *table(["total", "tensors", "values", *_COLUMNS.values(), "L1"], totals)]
+        lines += ["", *table(["total", "tensors", "values", *_HEADINGS.values(), "L1"], totals)]
+        if self.unread:
+            lines += ["", f"{len(self.unread):,} not read:"]
+            lines += [f"  {printable(reason)}" for reason in self.unread[:_FEW]]
         return "\n".join([*lines, "", verdict])
 
 
 def summary(model: nn.Module, optimizer: Optimizer | Sequence[Optimizer] | None = None) -> Summary:
-    """Counts and statistics of each weight, gradient, buffer and piece of state, from one read of each.
+    """Counts and statistics of each weight, gradient, buffer, plain tensor attribute and piece of state.
 
-    Print the result, or take its `rows`. The statistics are those of the finite values.
+    Each is read once. Print the result, or take its `rows`. The statistics are those of the finite values.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a Module, not {type(model).__name__}; gradsan.scan takes tensors")
-    kinds = _tensors_by_kind(model, _as_list(optimizer))
-    # All scans start before any is read, so that a GPU is not waited for in between.
-    scans = {kind: scan(named, detail=True) for kind, named in kinds.items() if named}
-    rows = [
-        {
-            "kind": kind,
-            "name": name,
-            "shape": tuple(tensor.shape),
-            "dtype": str(tensor.dtype).removeprefix("torch."),
-            **_record(stats[position]),
-        }
-        for kind, stats in scans.items()
-        for position, (name, tensor) in enumerate(kinds[kind])
-    ]
-    return Summary(rows, {kind: {"tensors": len(kinds[kind]), **_record(s)} for kind, s in scans.items()})
+    kinds = tensors_by_kind(model, _as_list(optimizer))
+    unread: list[str] = []
+    scans = {}
+    for kind, tensors in kinds.items():
+        try:
+            scans[kind] = scan(tensors.values, detail=True)
+        except (TypeError, ValueError):
+            kinds[kind], refusals = readable(tensors)
+            unread += [f"{kind} {refusal}" for refusal in refusals]
+            scans[kind] = scan(kinds[kind].values, detail=True)
+
+    read = zip(kinds.items(), read_together([*scans.values()]), strict=True)
+    scanned = [_Scanned(kind, tensors, stats) for (kind, tensors), stats in read if tensors.names]
+    if unread and not scanned:
+        raise ValueError(f"no tensor can be read: {unread[0]}")
+    return Summary(scanned, unread)
 
 
 def _as_list(optimizer: Any) -> list[Any]:
@@ -101,29 +176,9 @@ def _as_list(optimizer: Any) -> list[Any]:
     return list(given)
 
 
-def _tensors_by_kind(model: nn.Module, optimizers: list[Any]) -> dict[str, list[tuple[str, Tensor]]]:
-    in_model, parameters = tensor_names(model), set(model.parameters())
-    names = {tensor: name for name, tensor in in_model.items()}
-    weights = {tensor: name for tensor, name in names.items() if tensor in parameters}
-    state = []
-    for optimizer in optimizers:
-        for number, group in enumerate(optimizer.param_groups):
-            for index, weight in enumerate(group["params"]):
-                weights.setdefault(weight, names.get(weight, f"param_groups[{number}][{index}]"))
-        state += state_tensors(optimizer, weights)
-    return {
-        "weight": [(name, weight) for weight, name in weights.items()],
-        "gradient": [(name, weight.grad) for weight, name in weights.items() if weight.grad is not None],
-        "buffer": [(name, tensor) for name, tensor in in_model.items() if tensor not in weights],
-        "state": state,
-    }
-
-
-def _record(stats: Stats) -> Row:
-    record = {key: getattr(stats, key) for key in ("numel", "nan", "posinf", "neginf", "zeros", "l1", "norm")}
-    finite = stats.numel - stats.nonfinite
-    record |= {key: getattr(stats, key) if finite else None for key in ("min", "max", "mean", "std")}
-    return record | {"mean_abs": record["l1"] / finite if finite else None}
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _is_bad(row: Row) -> bool:
@@ -131,12 +186,4 @@ def _is_bad(row: Row) -> bool:
 
 
 def _figures(row: Row) -> list[object]:
-    return [row[key] if row["numel"] else None for key in _COLUMNS]
-
-
-def _most_telling(rows: list[Row], kind: str) -> list[Row]:
-    bad = [row for row in rows if row["kind"] == kind and _is_bad(row)]
-    # One value alone, such as Adam's count of steps, would crowd out the rest.
-    healthy = [row for row in rows if row["kind"] == kind and not _is_bad(row)]
-    healthy.sort(key=lambda row: (row["numel"] > 1, row["norm"]), reverse=True)
-    return bad[:_FEW] + healthy[: _FEW // 2]
+    return [row[key] if row["numel"] else None for key in _HEADINGS]
