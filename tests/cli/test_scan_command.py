@@ -2,10 +2,9 @@
 
 import argparse
 import collections
-import enum
 import functools
 import json
-import math
+import mmap
 import os
 import pathlib
 import random
@@ -17,9 +16,9 @@ import zipfile
 
 import numpy
 import pytest
-import safetensors.torch
 import torch
 import torch.distributed as dist
+from checkpoints import INF, NAN, SAVERS, SPOILED, bad_names, save, tensors
 from launcher import on_ranks
 from samples import run_python
 from torch import nn
@@ -28,59 +27,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.serialization import config as serialization_config
 
 from gradsan.cli import main, numpy_files
-from gradsan.cli.readers import arrays_in
-
-NAN, INF = math.nan, math.inf
-
-
-def tensors(healthy=False):
-    spoiled = [1.0, 2.0, 3.0, 4.0, 5.0] if healthy else [NAN, INF, INF, -INF, 1.0]
-    return {"good": torch.ones(3, 4), "spoiled": torch.tensor(spoiled), "steps": torch.arange(3)}
-
-
-def as_numpy(save):
-    def saved(named, path):
-        with path.open("wb") as file:
-            save(file, **{name: tensor.numpy() for name, tensor in named.items()})
-
-    return saved
-
-
-SAVERS = {
-    "model.safetensors": safetensors.torch.save_file,
-    "model.pt": torch.save,
-    "legacy.pth": lambda named, path: torch.save(named, path, _use_new_zipfile_serialization=False),
-    "arrays.npz": as_numpy(numpy.savez),
-    "packed.npz": as_numpy(numpy.savez_compressed),
-}
-SPOILED = {"name": "spoiled", "numel": 5, "nan": 1, "posinf": 2, "neginf": 1}
-
-
-@pytest.fixture(autouse=True)
-def in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def scan(capsys):
-    def run(*paths):
-        status = main(["scan", "--json", *map(str, paths)])
-        printed = json.loads(capsys.readouterr().out)
-        assert printed["status"] == status
-        return status, printed["files"]
-
-    return run
-
-
-def save(name, named, like=None):
-    path = pathlib.Path(name)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    SAVERS[like or path.name](named, path)
-    return path
-
-
-def bad_names(file):
-    return [tensor["name"] for tensor in file["bad"]]
+from gradsan.cli.readers import entries_in
 
 
 @pytest.mark.parametrize("name", SAVERS)
@@ -149,8 +96,7 @@ def test_files_that_only_look_like_torch_save_are_refused(scan):
         archive.writestr("script/data.pkl", "")
         archive.writestr("script/constants.pkl", "")
     save("__0_0.distcp", tensors(healthy=True), "model.pt")
-    torch.save(tensors(), "protocol4.pt", pickle_protocol=4)
-    causes = ["distributed checkpoint", "zip archive", "pickle_protocol", "TorchScript"]
+    causes = ["distributed checkpoint", "zip archive", "TorchScript"]
     status, files = scan(".")
     assert status == 2 and all(cause in file["error"] for cause, file in zip(causes, files, strict=True))
 
@@ -234,9 +180,23 @@ class Image(torch.Tensor):
     pass
 
 
-def test_a_subclass_of_tensor_is_refused_as_such(scan):
-    status, [file] = scan(save("model.pt", torch.ones(1).as_subclass(Image)))
-    assert status == 2 and "save plain tensors" in file["error"]
+class Packed(torch.Tensor):
+    """Keeps its values in other tensors, as the subclasses of torchao do."""
+
+    def __new__(cls, scale):
+        self = torch.Tensor._make_wrapper_subclass(cls, (4,))
+        self.codes, self.scale = torch.ones(4, dtype=torch.int8), scale
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, *_, **__):
+        raise NotImplementedError
+
+
+def test_the_values_of_a_subclass_of_tensor_are_found(scan):
+    named = {"image": torch.tensor([1, NAN]).as_subclass(Image), "packed": Packed(torch.tensor([INF]))}
+    status, [file] = scan(save("model.pt", named))
+    assert (status, file["numel"], bad_names(file)) == (1, 3, ["image", "packed.scale"])
 
 
 def test_every_object_appended_to_a_legacy_file_is_read(scan):
@@ -245,6 +205,14 @@ def test_every_object_appended_to_a_legacy_file_is_read(scan):
             SAVERS["legacy.pth"](tensors(healthy), file)
     status, [file] = scan("log.pt")
     assert (status, file["tensors"], bad_names(file)) == (1, 6, ["log.2.spoiled"])
+
+
+def test_pickled_code_in_one_object_of_a_file_hides_no_later_object(scan):
+    with open("log.pt", "wb") as file:
+        for named in ({"call": Call(os.mkdir, "ran")}, tensors()):
+            SAVERS["legacy.pth"](named, file)
+    status, [file] = scan("log.pt")
+    assert (status, bad_names(file)) == (2, ["log.1.spoiled"])
 
 
 def test_archives_in_a_row_are_not_judged_by_the_last(scan):
@@ -269,17 +237,13 @@ def test_a_file_from_a_big_endian_machine_is_read_rightly(scan, monkeypatch):
     assert scan("model.pt")[1][0]["bad"] == [SPOILED]
 
 
-def test_a_whole_pickled_model_is_read_under_its_state_dicts_names(scan):
+@pytest.mark.parametrize("name", ["model.pt", "legacy.pth", "plain.pkl"])
+def test_a_whole_pickled_model_is_read_under_its_state_dicts_names(scan, name):
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     model[1].running_var[0] = INF
     model[0].__dict__["owner"] = model
-    status, [file] = scan(save("model.pt", model))
+    status, [file] = scan(save(name, model))
     assert (status, file["tensors"], bad_names(file)) == (1, 6, ["1.running_var"])
-
-
-def test_a_whole_model_in_the_legacy_format_which_embeds_source_code_is_refused(scan):
-    status, [file] = scan(save("legacy.pth", nn.Linear(2, 2)))
-    assert status == 2 and "state_dict()" in file["error"]
 
 
 def test_a_container_that_holds_itself_is_read_once(scan):
@@ -318,11 +282,7 @@ class Restored:
         os.mkdir("ran")
 
 
-class Stage(enum.Enum):
-    FIT = 1
-
-
-@pytest.mark.parametrize("name", ["model.pt", "legacy.pth"])
+@pytest.mark.parametrize("name", ["model.pt", "legacy.pth", "plain.pkl"])
 @pytest.mark.parametrize(
     "call", [Call(os.mkdir, "ran"), Call(open, "ran", "w"), Call(exec, "open('ran', 'w')")]
 )
@@ -333,8 +293,8 @@ def test_pickled_calls_are_refused_and_never_run(scan, name, call):
 
 
 def test_tensors_beside_pickled_code_are_still_named(scan):
-    status, [file] = scan(save("model.pt", {"stage": Stage.FIT, "part": Restored()}))
-    assert (status, bad_names(file)) == (2, ["part.weight"]) and "Stage" in file["error"]
+    status, [file] = scan(save("model.pt", {"call": Call(os.mkdir, "ran"), "part": Restored()}))
+    assert (status, bad_names(file)) == (2, ["part.weight"]) and "mkdir" in file["error"]
     assert not os.path.exists("ran")
 
 
@@ -399,10 +359,9 @@ def test_a_file_larger_than_memory_is_mapped():
     with torch.serialization.skip_data():
         torch.save([torch.empty(2**28) for _ in range(size // 2**30)], "huge.pt")
     for name, expected in [("huge.safetensors", size + 4), ("huge.pt", size // 2**30 * 2**30)]:
-        pieces = [piece for _, pieces in arrays_in(pathlib.Path(name)) for piece in pieces]
+        pieces = [piece for _, pieces in entries_in(pathlib.Path(name)) for piece in pieces]
         assert sum(piece.nbytes for piece in pieces) == expected and pieces[-1][-1] == 0
         os.remove(name)
-    assert "from_file" not in vars(torch.UntypedStorage)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's accounting of maps")
@@ -423,7 +382,7 @@ main(["scan", "--json", {os.getcwd()!r}])
 
 
 def test_a_lack_of_memory_is_not_called_damage(scan, monkeypatch):
-    monkeypatch.setattr(safetensors, "safe_open", lambda *_, **__: bytearray(2**62))
+    monkeypatch.setattr(mmap, "mmap", lambda *_, **__: bytearray(2**62))
     assert "not enough memory" in scan(save("model.safetensors", tensors()))[1][0]["error"]
 
 
@@ -465,13 +424,14 @@ def test_names_cannot_pose_as_other_output(capsys):
     assert len(lines) == 3 and lines[0].startswith(r"a\nb.pt") and r"w\n\x1b[2J%s" in lines[2]
 
 
-def test_without_the_extras_torch_files_are_read_and_others_say_what_to_install(scan, monkeypatch):
-    save("model.pt", tensors())
-    save("model.safetensors", tensors())
-    for package in ("safetensors", "tqdm"):
+def test_without_the_extras_only_numpy_files_say_what_to_install(scan, monkeypatch):
+    for name in ("arrays.npz", "model.pt", "model.safetensors"):
+        save(name, tensors())
+    monkeypatch.delitem(sys.modules, numpy_files.__name__)
+    for package in ("numpy", "safetensors", "tqdm"):
         monkeypatch.setitem(sys.modules, package, None)
-    _, [plain, refused] = scan(".")
-    assert plain["bad"] == [SPOILED] and "needs safetensors" in refused["error"]
+    _, [refused, *read] = scan(".")
+    assert [file["bad"] for file in read] == [[SPOILED]] * 2 and "needs numpy" in refused["error"]
 
 
 def test_the_progress_bar_shows_on_a_terminal_only(capsys, monkeypatch):

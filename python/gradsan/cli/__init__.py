@@ -50,8 +50,9 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser(
         "scan",
         help="look for NaN and Inf in checkpoints",
-        description="Looks for NaN and Inf in safetensors, torch.save, .npy and .npz files, and never runs "
-        "pickled code. Exits 0 if all is finite, 1 if not, and 2 if anything could not be read.",
+        description="Looks for NaN and Inf in safetensors, torch.save, pickle and NumPy files, distributed "
+        "checkpoints and archives, and never runs pickled code. Exits 0 if all is finite, 1 if not, and 2 if "
+        "a checkpoint could not be read or a shard is missing.",
     )
     command.add_argument("paths", nargs="+", metavar="PATH", help="a file, or a folder to search")
     command.add_argument("--json", action="store_true", help="print the result as JSON")

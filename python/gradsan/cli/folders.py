@@ -1,59 +1,71 @@
-"""Which files a path stands for."""
+"""Which files a folder holds, and which it should."""
 
-import json
 import os
+from dataclasses import dataclass, field
 from pathlib import Path
 
-SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".pt.tar", ".pth.tar", ".npy", ".npz", ".distcp")
-_SETTINGS_ONLY = "training_args.bin"  # transformers saves it in every checkpoint: pickled options, no tensors
-
-Faults = list[tuple[Path, Exception]]
+from gradsan.cli import shards
+from gradsan.cli.suffixes import has_checkpoint_suffix
 
 
-def checkpoints_in(path: Path) -> tuple[list[Path], Faults]:
-    """A file itself, whatever its name, or the checkpoints below a folder; and the paths that failed."""
-    faults: Faults = []
-    candidates = _search(path, faults) if os.path.isdir(path) else [path]
-    if not candidates and not faults:
-        faults.append((path, ValueError(f"the folder holds no checkpoint ({', '.join(SUFFIXES[:-1])})")))
-    files = []
-    for candidate in candidates:
-        try:
-            candidate.stat()
-            if not candidate.is_file():
-                raise ValueError("it is not a regular file")
-            files.append(candidate)
-        except (OSError, ValueError) as error:
-            faults.append((candidate, error))
-    return files, faults
+@dataclass
+class Listing:
+    files: list[Path] = field(default_factory=list)  # their content will tell whether they are checkpoints
+    faults: dict[Path, Exception] = field(default_factory=dict)
+    passed_over: dict[Path, str] = field(default_factory=dict)  # with the reason
 
 
-def _search(root: Path, faults: Faults) -> list[Path]:
+def list_folder(root: Path) -> Listing:
+    listing, visited, indexes = Listing(), set(), {}
+
     def note(error: OSError) -> None:
-        faults.append((Path(error.filename), error))
+        listing.faults[Path(error.filename)] = error
 
-    found, visited = set(), set()
     for folder, subfolders, names in os.walk(root, onerror=note, followlinks=True):
         if (real := os.path.realpath(folder)) in visited:  # links can lead back, or to one folder twice
             subfolders.clear()
             continue
         visited.add(real)
         subfolders.sort()
-        for name in names:
-            if name.startswith("._") or name == _SETTINGS_ONLY:  # macOS leaves a "._" file beside each copy
-                continue
-            if name.lower().endswith(SUFFIXES):
-                found.add(Path(folder, name))
-            elif name.lower().endswith((".safetensors.index.json", ".bin.index.json")):
-                found |= _shards(Path(folder, name), faults)
-    return sorted(found)
+        for path in (Path(folder, name) for name in sorted(names)):
+            try:
+                if reason := _why_pass_over(path):
+                    listing.passed_over[path] = reason
+                elif (listed := _shards_listed_in(path)) is not None:
+                    indexes[path] = listed
+                else:
+                    listing.files.append(path)
+            except Exception as error:  # a damaged index
+                listing.faults[path] = error
+
+    # An index may point out of the folder.
+    all_listed = {index.parent / name for index, listed in indexes.items() for name in listed}
+    files = {*listing.files, *filter(os.path.exists, all_listed)}
+    missing, spare = shards.check(files, indexes)
+    listing.files = sorted(files)
+    listing.faults |= dict.fromkeys(missing, ValueError(shards.MISSING))
+    listing.passed_over |= dict.fromkeys(spare, shards.SPARE_INDEX)
+    return listing
 
 
-def _shards(index: Path, faults: Faults) -> set[Path]:
-    """All the shards of an index, so that a missing one is noticed; none if that format was not fetched."""
-    try:
-        shards = {index.parent / name for name in json.loads(index.read_bytes())["weight_map"].values()}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        faults.append((index, ValueError("it is not an index of shards with a weight_map")))
-        return set()
-    return shards if any(map(os.path.exists, shards)) else set()
+def _why_pass_over(path: Path) -> str | None:
+    """For the few files that their content would not excuse."""
+    if path.name == "training_args.bin":
+        return "it holds the options of a transformers Trainer"
+    if not os.path.isfile(path):
+        return None if has_checkpoint_suffix(path.name) else "it is not a regular file"
+    if ".no_exist" in path.absolute().parts and not os.path.getsize(path):
+        return "it is the hub cache's mark for a file that the model does not have"
+    return None
+
+
+def _shards_listed_in(path: Path) -> set[str] | None:
+    """None for a file that is no index."""
+    if shards.INDEX.fullmatch(path.name) and path.is_file():
+        return shards.indexed_shards(path.open("rb"))
+    if shards.METADATA.fullmatch(path.name):
+        with path.open("rb") as file:
+            is_pickle = file.read(1) == b"\x80"
+        if is_pickle:  # other programs use that name too
+            return set(shards.distributed_items(path))
+    return None

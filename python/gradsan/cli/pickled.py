@@ -1,155 +1,142 @@
-"""Loads what torch.save wrote, without importing or calling anything that it names.
+"""Loads a pickle without importing or calling anything that it names.
 
-Torch's restricted unpickler does the reading. Each class or function that it does not know is replaced
-by a Placeholder, which only keeps what it is given, so that the tensors inside are still found.
+Every class and function, torch's too, is replaced by a Placeholder, which only keeps what it is given.
 """
 
-import importlib
-import logging
+import functools
 import pickle
-import pickletools
-import re
-import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import IO, Any, ClassVar
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, ClassVar
 
-import torch
-from torch.serialization import get_safe_globals, safe_globals
+from gradsan.cli.entries import NotACheckpoint
+from gradsan.cli.streams import Stream, part_of, view_of
 
-from gradsan.diagnose.nesting import leaves
-
-_DTENSOR = "torch.distributed.tensor.DTensor"
-# Calls whose result is known to hold no array beyond what they are given.
-HARMLESS = {
-    f"{module}.{name}"
-    for module, names in {
-        "argparse": "Namespace",
-        "builtins": "bytes frozenset getattr range slice",
-        "collections": "defaultdict deque",
-        "datetime": "date datetime time timedelta timezone",
-        "decimal": "Decimal",
-        "functools": "partial",
-        "logging": "getLogger",
-        "numpy": "dtype ndarray",
-        "numpy.core.multiarray": "_reconstruct scalar",
-        "numpy._core.multiarray": "_reconstruct scalar",
-        "numpy.random._pickle": "__bit_generator_ctor __generator_ctor __randomstate_ctor",
-        "numpy.random.bit_generator": "__pyx_unpickle_SeedSequence",
-        "pathlib": "PosixPath PurePosixPath PureWindowsPath WindowsPath",
-        "pathlib._local": "PosixPath PurePosixPath PureWindowsPath WindowsPath",
-        "re": "_compile",
-        "torch._C": "Generator",
-        "types": "SimpleNamespace",
-    }.items()
-    for name in names.split()
-}
+_MAX_INSTRUCTIONS = 10**7  # bounds time and memory; a tensor takes about 30, whatever its size
+_COPIED_BYTES = 2**21  # more than this stay in the file
+_PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}  # which torch.save's protocol uses
 
 
 class Placeholder:
     """Stands in for an instance of the class, or a result of the function, called `name`."""
 
     name: ClassVar[str]
-    as_container: ClassVar[Callable[[tuple[Any, ...]], Any] | None] = None  # for a kind of dict or list
     arguments: tuple[Any, ...]
+    items: dict[Any, Any]  # of a kind of dict, list or set
     called = False
     state: Any = None
 
-    def __new__(cls, *arguments: Any) -> Any:
-        if cls.as_container:
-            return cls.as_container(arguments)
+    def __new__(cls, /, *arguments: Any, **keywords: Any) -> "Placeholder":
         self = super().__new__(cls)
-        self.arguments = arguments
+        self.arguments, self.items = arguments, keywords
         return self
 
     def __init__(self, *_: Any) -> None:
         self.called = True  # pickle makes an ordinary instance with __new__ alone
 
+    def __call__(self, *arguments: Any) -> "Placeholder":
+        return _Result(self, *arguments)
+
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
-    def contents(self) -> object:
-        if not isinstance(self.state, dict):
-            return [*self.arguments, self.state]
-        # Leaving out a Module's own tables gives its tensors the names that its state_dict has.
-        tables = [self.state.get(key) for key in ("_parameters", "_buffers", "_modules")]
-        rest = {key: item for key, item in self.state.items() if not any(item is table for table in tables)}
-        for table in tables:
-            rest |= table if isinstance(table, dict) else {}
-        return {**dict(enumerate(self.arguments)), **rest}
+    def __setitem__(self, key: Any, item: Any) -> None:
+        self.items[key] = item
+
+    def append(self, item: Any) -> None:
+        self.items[len(self.items)] = item
+
+    add = append
+
+    def __repr__(self) -> str:
+        return f"<{self.name}>"
 
 
-def _as_dict(arguments: tuple[Any, ...]) -> dict[str, Any]:
-    items: dict[str, Any] = OrderedDict(__args__=arguments)  # unlike a plain dict, it takes attributes
-    items["__dict__"] = vars(items)
-    return items
+class _Result(Placeholder):
+    name = "a method of a pickled object"
 
 
-def _as_list(arguments: tuple[Any, ...]) -> list[Any]:
-    return [leaf for _, leaf in leaves([("", arguments)])]
+class Reference(Placeholder):
+    """A persistent id, by which torch.save points to a storage that lies outside the pickle."""
+
+    name = "a persistent id"
 
 
-def load(
-    file: IO[bytes], unknown_globals: Callable[[IO[bytes]], Iterable[str]], map_from: Path | None = None
-) -> object:
-    """The object at the file's position. `unknown_globals` lists what may need a Placeholder."""
-    start = file.tell()
-    try:
-        stand_ins = _stand_ins(set(unknown_globals(file)))
-        with warnings.catch_warnings(), safe_globals([(kind, kind.name) for kind in stand_ins]):
-            warnings.simplefilter("ignore")
-            while True:
-                file.seek(start)
-                torch._utils._sparse_tensors_to_validate.clear()  # a load that failed leaves its own there
-                try:
-                    return torch.load(map_from or file, "cpu", weights_only=True, mmap=bool(map_from))
-                except pickle.UnpicklingError as error:
-                    if not _turn_into_container(stand_ins, str(error)):
-                        raise
-    except pickle.UnpicklingError as error:
-        raise ValueError(_why_refused(str(error))) from None
-    except (TypeError, RuntimeError) as error:
-        if "Tensor subclass" not in str(error):
-            raise
-        raise ValueError(
-            "it holds a subclass of Tensor, whose code is never run; save plain tensors"
-        ) from None
+def load(stream: Stream) -> tuple[Any, list[Reference]]:
+    """The object at the position of a stream that has a view, and the references in it."""
+    unpickler = _Unpickler(stream)
+    return unpickler.load(), unpickler.references
 
 
-def _stand_ins(unknown: set[str]) -> list[type[Placeholder]]:
-    if _DTENSOR in unknown:
-        importlib.import_module("torch.distributed.tensor")  # which teaches the unpickler its classes
-        logging.getLogger("torch.distributed.device_mesh").setLevel(logging.ERROR)  # it misses its ranks
-        unknown -= {
-            f"{kind.__module__}.{kind.__qualname__}" for kind in get_safe_globals() if isinstance(kind, type)
-        }
-    return [type(name, (Placeholder,), {"name": name}) for name in unknown | HARMLESS]
+def bytes_in(item: Any) -> memoryview | None:
+    """Protocols before 3 have no bytes. They spell them as text, with a call to encode it."""
+    if isinstance(item, Placeholder) and item.name == "_codecs.encode":
+        item = item.arguments[0].encode("latin-1")
+    elif isinstance(item, Placeholder) and item.name == "builtins.bytes" and not item.arguments:
+        item = b""
+    return memoryview(item) if isinstance(item, (bytes, memoryview)) else None
 
 
-def _turn_into_container(stand_ins: list[type[Placeholder]], refusal: str) -> bool:
-    """The unpickler adds items to plain dicts and lists only, and names any other class that needs it."""
-    for kind in stand_ins:
-        if f"but got {kind}" in refusal and not kind.as_container:
-            kind.as_container = _as_dict if "SETITEM" in refusal else _as_list
-            return True
-    return False
+class _Tuple(tuple[Any, ...]):
+    __hash__ = object.__hash__  # a tuple's own hash recurses without a limit, and a deep one crashes Python
 
 
-def legacy_globals(file: IO[bytes]) -> Iterator[str]:
-    """Such a file starts with four pickles: a magic number, a version, facts of the system, the object."""
-    try:
-        for code, argument, _ in (op for _ in range(4) for op in pickletools.genops(file)):
-            if code.name == "GLOBAL":
-                yield str(argument).replace("__builtin__ ", "builtins ").replace(" ", ".")
-    except ValueError as error:
-        raise EOFError(error) from None
+def _then_wrap_tuple(instruction: Callable[[Any], None]) -> Callable[[Any], None]:
+    def run(unpickler: Any) -> None:
+        instruction(unpickler)
+        unpickler.stack[-1] = _Tuple(unpickler.stack[-1])
+
+    return run
 
 
-def _why_refused(message: str) -> str:
-    """Torch's own message runs to many lines, and suggests loading the file unsafely."""
-    if named := re.search(r"GLOBAL (\S+)", message):
-        return f"it is made by pickled code, which is never run: {named[1]}"
-    if "Unsupported operand" in message:
-        return "it is damaged, or was saved with a pickle_protocol above 3, which torch cannot load safely"
-    return "it holds objects that cannot be loaded without running pickled code; save a state_dict()"
+_INSTRUCTIONS: dict[int, Any] = dict(pickle._Unpickler.dispatch)
+_INSTRUCTIONS[pickle.BYTEARRAY8[0]] = _INSTRUCTIONS[pickle.BINBYTES8[0]]  # which trusts no stated length
+for _code in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3:
+    _INSTRUCTIONS[_code] = _then_wrap_tuple(_INSTRUCTIONS[_code])
+for _code in pickle.EXT1 + pickle.EXT2 + pickle.EXT4:  # these could fetch a real object past find_class
+    del _INSTRUCTIONS[_code]
+
+
+class _CountedInstructions:
+    executed = 0
+
+    def __getitem__(self, code: int) -> Any:
+        self.executed += 1
+        if self.executed > _MAX_INSTRUCTIONS:
+            raise ValueError(f"its pickle is over the limit of {_MAX_INSTRUCTIONS:,} instructions")
+        if code not in _INSTRUCTIONS:
+            raise pickle.UnpicklingError(f"{code:#x} is no instruction of a pickle")
+        return _INSTRUCTIONS[code]
+
+
+class _Unpickler(pickle._Unpickler):
+    """The one in Python, since the one in C allocates whatever sizes a damaged file states."""
+
+    def __init__(self, stream: Stream) -> None:
+        def read(size: int) -> Any:
+            if size <= _COPIED_BYTES or (view := view_of(stream)) is None:
+                return stream.read(size)
+            part = part_of(view, stream.tell(), size)
+            stream.seek(stream.tell() + size)
+            return part
+
+        file = SimpleNamespace(read=read, readline=functools.partial(stream.readline, _COPIED_BYTES))
+        super().__init__(file, encoding="latin-1")
+        self.dispatch = _CountedInstructions()  # type: ignore[assignment, misc]
+        self.references: list[Reference] = []
+
+    def find_class(self, module: str, name: str) -> type[Placeholder]:
+        if module == "joblib.numpy_pickle":  # which puts raw values between the instructions
+            raise NotACheckpoint("it is a joblib file, which gradsan cannot read")
+        return _placeholder_class(f"{_PYTHON_2_MODULES.get(module, module)}.{name}")
+
+    def persistent_load(self, identity: Any) -> Any:
+        if identity[0] == "module":  # the legacy format keeps a Module's source code beside its class
+            return identity[1]
+        self.references.append(Reference(*identity))
+        return self.references[-1]
+
+
+@functools.lru_cache(maxsize=1024)
+def _placeholder_class(name: str) -> type[Placeholder]:
+    return type(name, (Placeholder,), {"name": name})

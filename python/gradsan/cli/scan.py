@@ -3,18 +3,24 @@
 import contextlib
 import importlib.util
 import json
+import os
+import stat
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gradsan.cli.folders import checkpoints_in
-from gradsan.cli.readers import arrays_in
-from gradsan.ops import scan
+from gradsan.cli.entries import Counts, NotACheckpoint, count
+from gradsan.cli.folders import Listing, list_folder
+from gradsan.cli.readers import entries_in
+from gradsan.cli.suffixes import has_known_suffix, may_pass_over
 from gradsan.text import printable, table
 
-_COUNTS = ("numel", "nan", "posinf", "neginf")
+_JSON_FIELDS = ("path", "tensors", "numel", "bad", "error")
+_PRINTED_PASSED_OVER = 20
+
+Advance = Callable[[int], object]  # is told each number of bytes that were read
 
 
 @dataclass
@@ -26,51 +32,101 @@ class Findings:
     numel: int = 0
     bad: list[dict[str, Any]] = field(default_factory=list)
     error: str | None = None
+    is_checkpoint: bool = True  # if not, `error` says what it is, and is no fault in a folder
+    passed_over: dict[Path, str] = field(default_factory=dict)  # members of an archive, with the reason
 
 
 def scan_paths(paths: Sequence[str], as_json: bool) -> int:
     """Prints what it finds, and returns the exit status."""
-    results: list[Findings] = []
-    files: dict[Path, None] = {}
-    for path in paths:
-        found, faults = checkpoints_in(Path(path))
-        files |= dict.fromkeys(found)
-        results += [Findings(str(where), error=_explain(fault)) for where, fault in faults]
-    with _progress_bar(sum(file.stat().st_size for file in files)) as advance:
-        results += [scan_file(file, advance) for file in files]
-
+    results, passed_over = _scan_all([Path(path) for path in paths])
     unreadable = sum(bool(result.error) for result in results)
     bad = sum(bool(result.bad) for result in results)
     status = 2 if unreadable else 1 if bad else 0
     if as_json:
-        print(json.dumps({"status": status, "files": [asdict(result) for result in results]}, indent=1))
+        files = [{key: getattr(result, key) for key in _JSON_FIELDS} for result in results]
+        others = [{"path": str(path), "reason": reason} for path, reason in sorted(passed_over.items())]
+        print(json.dumps({"status": status, "files": files, "passed_over": others}, indent=1))
         return status
+    _print_passed_over(passed_over)
     for result in results:
         _print(result)
-    if len(results) > 1:
-        print(f"{len(results):,} files: {bad:,} with NaN or Inf, {unreadable:,} unreadable")
+    if len(results) > 1 or passed_over:
+        more = f"; {len(passed_over):,} more passed over" if passed_over else ""
+        print(f"{_counted(len(results), 'file')}: {bad:,} with NaN or Inf, {unreadable:,} unreadable{more}")
     return status
 
 
-def scan_file(path: Path, advance: Callable[[int], object] = lambda _: None) -> Findings:
-    findings = Findings(str(path))
+def _scan_all(paths: list[Path]) -> tuple[list[Findings], dict[Path, str]]:
+    """The findings in the order of `paths`, and the reason for each file that was passed over."""
+    listings = {path: list_folder(path) if os.path.isdir(path) else Listing([path]) for path in paths}
+    files = [file for listing in listings.values() for file in listing.files]
+    real_paths = {file: os.path.realpath(file) for file in files}
+
+    # A file is read once, under the name that says most. The hub cache has a hash for a name, and a link.
+    def telling(file: Path) -> tuple[bool, ...]:
+        return file in listings, has_known_suffix(file.name), os.path.islink(file)
+
+    chosen: dict[str, Path] = {}
+    for file in sorted(files, key=telling, reverse=True):
+        chosen.setdefault(real_paths[file], file)
+    with _progress_bar(sum(map(_size, chosen.values()))) as advance:
+        scanned = {real_path: scan_file(file, advance) for real_path, file in chosen.items()}
+
+    results: dict[str, Findings] = {}
+    passed_over: dict[Path, str] = {}
+    for path, listing in listings.items():
+        found = [Findings(str(where), error=_explain(fault)) for where, fault in listing.faults.items()]
+        passed_over |= listing.passed_over
+        for file in listing.files:
+            findings = scanned[real_paths[file]]
+            passed_over |= findings.passed_over
+            if findings.is_checkpoint or Path(findings.path) in listings:
+                found.append(findings)
+            else:
+                passed_over[Path(findings.path)] = str(findings.error)
+        for findings in found or [Findings(str(path), error="the folder holds no checkpoint")]:
+            results[findings.path] = findings
+    return list(results.values()), passed_over
+
+
+def scan_file(path: Path, advance: Advance = lambda _: None) -> Findings:
+    findings, errors, unread = Findings(str(path)), [], _size(path)
     try:
-        for name, pieces in arrays_in(path):
-            counts = dict.fromkeys(_COUNTS, 0)
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise ValueError("it is not a regular file")
+        for name, pieces in entries_in(path):
+            counts = Counts()
             try:
                 for piece in pieces:
-                    stats = scan({name: piece})
-                    counts = {key: count + getattr(stats, key) for key, count in counts.items()}
-                    advance(stats.numel * piece.itemsize)
-            except (TypeError, ValueError) as refusal:  # one odd tensor must not hide the others
-                findings.error = findings.error or _explain(refusal)
-            findings.tensors += counts["numel"] > 0
-            findings.numel += counts["numel"]
-            if counts["nan"] or counts["posinf"] or counts["neginf"]:
-                findings.bad.append({"name": name, **counts})
-    except Exception as error:  # each library has its own ways to fail on a damaged file
-        findings.error = _explain(error)
+                    counts = counts.plus(count(name, piece))
+                    advance(size := min(getattr(piece, "nbytes", 0), unread))
+                    unread -= size
+            except NotACheckpoint as refusal:
+                findings.passed_over[Path(f"{path}/{name}")] = str(refusal)
+            except Exception as error:  # one odd tensor must not hide the others
+                cause = _explain(error)
+                errors.append(cause if cause.startswith("entry ") else f"entry {name!r}: {cause}")
+            findings.tensors += counts.numel > 0
+            findings.numel += counts.numel
+            if counts.nan or counts.posinf or counts.neginf:
+                findings.bad.append({"name": name, **counts._asdict()})
+    except Exception as error:  # each format has its own ways to fail on a damaged file
+        findings.is_checkpoint = bool(findings.tensors or errors) or not may_pass_over(path.name, error)
+        errors.append(_explain(error))
+    advance(unread)
+    if errors:
+        findings.error = errors[0] + (
+            f"; and {_counted(len(errors) - 1, 'more fault')}" if errors[1:] else ""
+        )
     return findings
+
+
+def _size(path: Path) -> int:
+    return os.path.getsize(path) if os.path.isfile(path) else 0
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _explain(error: Exception) -> str:
@@ -80,15 +136,26 @@ def _explain(error: Exception) -> str:
         return "there is not enough memory or address space to read it"
     if isinstance(error, OSError) and error.strerror:
         return error.strerror
-    if type(error) in (TypeError, ValueError):
+    if isinstance(error, RecursionError):
+        return "it is nested too deeply"
+    if type(error) in (TypeError, ValueError) or isinstance(error, NotACheckpoint):
         return str(error)
     cause = str(error).strip().partition("\n")[0].partition(". ")[0][:200] or type(error).__name__
     return f"it is cut short or damaged ({cause})"
 
 
+def _print_passed_over(reasons: dict[Path, str]) -> None:
+    # A model in a format that cannot be read is likely to be among the largest.
+    largest = sorted(reasons, key=lambda path: (-_size(path), path))[:_PRINTED_PASSED_OVER]
+    for path in sorted(largest):
+        print(printable(f"{path}: passed over: {reasons[path]}"))
+    if len(reasons) > len(largest):
+        print(f"and {_counted(len(reasons) - len(largest), 'smaller file')} passed over, which --json lists")
+
+
 def _print(result: Findings) -> None:
     path = printable(result.path)
-    tensors = f"{result.tensors:,} tensor{'s' * (result.tensors != 1)}"
+    tensors = _counted(result.tensors, "tensor")
     if result.bad:
         print(f"{path}: NaN or Inf in {len(result.bad):,} of {tensors}")
         rows = [list(tensor.values()) for tensor in result.bad]
@@ -103,8 +170,8 @@ def _print(result: Findings) -> None:
 
 
 @contextlib.contextmanager
-def _progress_bar(total_bytes: int) -> Iterator[Callable[[int], object]]:
-    """Gives a function to call with each amount read. It shows only on a terminal, and only given tqdm."""
+def _progress_bar(total_bytes: int) -> Iterator[Advance]:
+    """It shows only on a terminal, and only given tqdm."""
     if importlib.util.find_spec("tqdm") is None:
         yield lambda _: None
         return
