@@ -155,6 +155,29 @@ def test_fault_that_a_script_shares_with_eager_code_is_the_maths():
     assert (origin.op, origin.cause, "root(torch.ones" in code(origin)) == ("aten.sqrt", "math", True)
 
 
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+        self.norm, self.last, self.calls = nn.BatchNorm1d(4), torch.zeros(()), 0
+
+    def forward(self, x):
+        self.total, self.last, self.calls = self.total + 1, x.sum(), self.calls + 1
+        return self.norm(x).sum()
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_scripted_modules_attributes_are_as_they_were(loaded, tmp_path):
+    model = torch.jit.script(Counter())
+    if loaded:
+        model.save(tmp_path / "model.pt")
+        model = torch.jit.load(tmp_path / "model.pt")
+    weight = model.norm.weight
+    assert not gradsan.find_origin(lambda: model(torch.rand(3, 4)), model).found
+    assert (model.total, model.last, model.calls, model.norm.running_mean.sum()) == (0, 0, 0, 0)
+    assert model.norm.weight is weight and weight.grad is None
+
+
 class Carrier(nn.Module):
     """Reads its state before its input. `keep` and `fetch` say where the state lies."""
 

@@ -24,7 +24,9 @@ def build(case):
 
 
 @pytest.mark.parametrize("case", FAULTS, ids=lambda case: case.name)
-def test_fault_gets_its_line_phase_and_cause(case):
+@pytest.mark.parametrize("backend_name", ["cpu", "cuda"], ids=["read at once", "read late as on a GPU"])
+def test_fault_gets_its_line_phase_and_cause(case, backend_name, monkeypatch):
+    monkeypatch.setattr(gradsan.backends.cpu.CpuBackend, "name", backend_name)
     origin = gradsan.find_origin(*build(case))
     assert case.is_guilty(origin.filename, origin.lineno), str(origin)
     assert (origin.found, origin.phase, origin.cause) == (True, case.phase, case.cause), str(origin)

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+# What torch's attention layers call in eval() under no_grad. Nothing public says that they have.
+FAST_PATH_OPS = ("aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attention")
+
 
 class EagerDispatchMode(TorchDispatchMode):
     """For code in which nothing is compiled."""

@@ -1,8 +1,4 @@
-"""Runs scripted and traced code without TorchScript's fused kernels and its own derivatives.
-
-`torch.jit.optimized_execution(False)` does not do: a function that has run twice keeps its optimised plan,
-and one that has not would keep the plain plan for good. So each call goes to a new copy of its graph.
-"""
+"""What a replay needs of scripted and traced code, which keeps its graphs and attributes in C++."""
 
 from __future__ import annotations
 
@@ -15,9 +11,28 @@ from typing import Any
 import torch
 
 
+def scripted_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """All but the children of a scripted module, which `vars` does not show. Of any other, nothing."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        return {}
+    names = torch._C.ConcreteModuleType.from_jit_type(module._c._type()).get_attributes()  # type: ignore
+    values = {name: module._c.getattr(name) for name in names}
+    return {name: value for name, value in values.items() if not isinstance(value, torch._C.ScriptObject)}
+
+
+def set_scripted_attributes(module: Any, values: dict[str, Any]) -> None:
+    """A traced module's own `__setattr__` refuses."""
+    for name, value in values.items():
+        module._c.setattr(name, value)
+
+
 @contextlib.contextmanager
 def unoptimized_scripts() -> Iterator[None]:
-    """Other threads go on as before."""
+    """Run without TorchScript's fused kernels and its own derivatives. Other threads go on as before.
+
+    `torch.jit.optimized_execution(False)` does not do: a function that has run twice keeps its optimised
+    plan, and one that has not would keep the plain plan for good. So calls go to a copy of its graph.
+    """
     kinds = (torch._C.ScriptFunction, torch._C.ScriptMethod)
     originals: dict[type, Any] = {kind: vars(kind)["__call__"] for kind in kinds}
     thread = threading.get_ident()

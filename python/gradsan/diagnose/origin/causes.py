@@ -10,13 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gradsan.compat.dispatcher import FAST_PATH_OPS
 from gradsan.diagnose.origin.replay import Step, fails, replay
 from gradsan.diagnose.origin.result import Cause
 from gradsan.diagnose.origin.shadow import Shadow, generic_kernels
 from gradsan.diagnose.origin.sources import Source
 
 REPLAYS = 3  # identical ones, to catch a fault that comes and goes
-_FAST_PATH = ("aten._transformer_encoder_layer_fwd", "aten._native_multi_head_attention")
 
 
 class Diagnosis(NamedTuple):
@@ -40,7 +40,7 @@ def diagnose(step: Step, source: Source) -> Diagnosis:
         return Diagnosis("data", "the value was there before the step began")
     if source.unseen:
         return Diagnosis(None, "code outside torch cannot be replayed in float64")
-    if source.site.op in _FAST_PATH:
+    if source.site.op in FAST_PATH_OPS:
         with _without_fast_path():
             if not fails(step):
                 return Diagnosis(

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from gradsan.compat.autograd import post_accumulate_hooks, set_version, version_of
+from gradsan.compat.torchscript import scripted_attributes, set_scripted_attributes
 from gradsan.diagnose.origin.calls import Call, is_plain
 
 _CONTAINERS = (list, deque, set, dict, OrderedDict, defaultdict)
@@ -127,11 +128,13 @@ class Attributes:
 
     def __init__(self, model: nn.Module) -> None:
         self._modules = [[(held, held.copy()) for held in _containers(module)] for module in model.modules()]
+        self._scripted = [(module, scripted_attributes(module)) for module in model.modules()]
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *_: object) -> None:
+        self.restore_tensors_and_modes()
         for containers in self._modules:
             _refill(containers)
 
@@ -140,6 +143,8 @@ class Attributes:
         for containers in self._modules:
             if any((held or saved) and _essentials(held) != _essentials(saved) for held, saved in containers):
                 _refill(containers)
+        for module, values in self._scripted:
+            set_scripted_attributes(module, values)
 
 
 def _containers(module: nn.Module) -> list[Any]:
