@@ -168,11 +168,20 @@ def test_a_module_that_a_file_names_is_not_imported(scan, monkeypatch):
     assert not Path("ran").exists() and "trap" not in sys.modules
 
 
+def test_a_pickle_that_ends_with_objects_left_over_is_damaged(scan):
+    whole = save("plain.pkl", tensors()).read_bytes()
+    Path("plain.pkl").write_bytes(whole[:-2] + pickle.EMPTY_DICT + pickle.STOP)
+    assert "damaged" in scan(".")[1][0]["error"]
+
+
 DEPTH = 100_000
 NESTED = {
     "lists": pickle.EMPTY_LIST * DEPTH + pickle.APPEND * (DEPTH - 1),
-    "objects": b"cm\nNode\nq\0" + b"h\0" * DEPTH + pickle.NONE + (pickle.TUPLE1 + pickle.NEWOBJ) * DEPTH,
-    "key": b"}}" + pickle.NONE + pickle.TUPLE1 * 2 * DEPTH + b"ctorch._utils\n_rebuild_tensor\n)Rs",
+    "objects": b"cm\nNode\nq\0"
+    + b"h\0" * (DEPTH - 1)
+    + pickle.NONE
+    + (pickle.TUPLE1 + pickle.NEWOBJ) * DEPTH,
+    "key": b"}" + pickle.NONE + pickle.TUPLE1 * 2 * DEPTH + b"ctorch._utils\n_rebuild_tensor\n)Rs",
 }
 
 

@@ -166,6 +166,14 @@ def test_an_array_of_objects_hides_no_other(scan):
     assert (status, bad_names(file)) == (2, ["w"])
 
 
+def test_a_zip_whose_directory_has_lost_members_is_unreadable(scan):
+    data = bytearray(save("arrays.npz", tensors()).read_bytes())
+    data[data.index(b"PK\x01\x02") + 33] = 1  # the first member's comment now covers the others
+    Path("arrays.npz").write_bytes(data)
+    assert numpy.load("arrays.npz").files == ["good"]
+    assert scan("arrays.npz")[0] == 2
+
+
 def test_a_tar_that_was_cut_between_two_members_is_unreadable(scan):
     with tarfile.open("whole.tar", "w") as archive:
         archive.add("run/optimizer.pt")

@@ -10,6 +10,7 @@ from gradsan.cli.streams import Stream, part_of, stream_of, view_of
 
 Members = Iterator[tuple[str, Callable[[], Stream]]]  # each file's name, and what opens it
 
+_ZIP_END_BYTES = 22 + 0xFFFF  # the last record, with the longest comment
 _ZIP_HEADER = struct.Struct("<4s22xHH")  # a mark, and the lengths of the name and the extras that follow
 
 
@@ -17,6 +18,10 @@ def zip_members(view: memoryview) -> Members:
     archive = zipfile.ZipFile(stream_of(view))
     if min((member.header_offset for member in archive.infolist()), default=0) > 0:  # it sees only the last
         raise ValueError("it is several zip archives in a row; save each to a file of its own")
+    # A wrong length in the directory makes zipfile leave out the members after it, without a word.
+    end_record = bytes(view[-_ZIP_END_BYTES:]).rpartition(b"PK\x05\x06")[2]
+    if int.from_bytes(end_record[6:8], "little") not in (len(archive.infolist()) % 2**16, 0xFFFF):
+        raise zipfile.BadZipFile("its directory has lost members")
 
     def open_member(member: zipfile.ZipInfo) -> Stream:
         if member.flag_bits & 1:

@@ -63,9 +63,12 @@ class Reference(Placeholder):
 
 
 def load(stream: Stream) -> tuple[Any, list[Reference]]:
-    """The object at the position of a stream that has a view, and the references in it."""
+    """The object at the stream's position, and the references in it."""
     unpickler = _Unpickler(stream)
-    return unpickler.load(), unpickler.references
+    root = unpickler.load()
+    if unpickler.stack or unpickler.metastack:  # arrays may be among what is left over
+        raise pickle.UnpicklingError("the pickle ends before its object does")
+    return root, unpickler.references
 
 
 def bytes_in(item: Any) -> memoryview | None:
@@ -111,6 +114,9 @@ class _CountedInstructions:
 
 class _Unpickler(pickle._Unpickler):
     """The one in Python, since the one in C allocates whatever sizes a damaged file states."""
+
+    stack: list[Any]
+    metastack: list[Any]
 
     def __init__(self, stream: Stream) -> None:
         def read(size: int) -> Any:
