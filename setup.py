@@ -70,8 +70,8 @@ class BuildWithNinja(build_ext):
         # NVRTC compiles these on the user's machine.
         shipped = module.parent / "csrc"
         shutil.rmtree(shipped, ignore_errors=True)
-        for part in ("core", "cuda", "guard"):
-            shutil.copytree(CSRC / part, shipped / part, ignore=shutil.ignore_patterns("plan.*"))
+        for part in ("core", "cuda/kernels", "guard"):
+            shutil.copytree(CSRC / part, shipped / part)
 
 
 setup(

@@ -51,7 +51,7 @@ class Stage(NamedTuple):
 
 def sanitized(tool):
     command = [SANITIZER, f"--tool={tool}", "--error-exitcode=1", "--kernel-name", "kns=gradsan"]
-    # cuda.bindings asks the driver for functions that it may lack. gradsan checks its own calls.
+    # Libraries ask the driver for functions that it may lack. gradsan checks its own calls.
     command += ["--report-api-errors=no"]
     # The case that is left out makes thousands of launches, each of which is slow here.
     cases = [*PYTEST, "-n", "4", *SANITIZED, "-k", "not thousands"]

@@ -88,13 +88,14 @@ def sanitized_module():
     return next(folder.glob("gradsan/_native*"))
 
 
-def run_cases_under_sanitizers(selection):
-    """Runs some of tests/ops on the sanitized module, and returns how many passed."""
+def run_cases_under_sanitizers(selection, *more_files):
+    """Runs some of tests/ops and of `more_files` on the sanitized module, and returns how many passed."""
     if sys.platform != "linux":
         pytest.skip("preloading a sanitizer needs Linux")
     # Left out: what starts processes of its own, and what is slow only for its size.
     selection += " and not test_native_code and not test_process and not test_large_inputs"
-    options = [str(ROOT / "tests" / "ops"), "-qx", "--capture=sys", "-p", "no:cacheprovider", "-k", selection]
+    paths = [str(ROOT / "tests" / path) for path in ("ops", *more_files)]
+    options = [*paths, "-qx", "--capture=sys", "-p", "no:cacheprovider", "-k", selection]
     done = python_under_asan(f"""
 import importlib.util, sys, pytest
 spec = importlib.util.spec_from_file_location("gradsan._native", {str(sanitized_module())!r})

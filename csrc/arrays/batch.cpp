@@ -222,18 +222,16 @@ py::list Batch::tangled() {
   return positions;
 }
 
-void Batch::commit(py::handle increment_version) const {
-  py::list tensors;
+void Batch::commit() const {
   for (size_t position = 0; position < entries.size(); ++position) {
     if (!entries[position].touched) continue;
     const py::handle item = PyList_GET_ITEM(items_.ptr(), position);
     if (const py::object described = stand_in(position); !described.is_none()) {
       described.attr("commit")();
     } else if (torch_api::is_plain_tensor(item.ptr())) {
-      tensors.append(item);
+      torch_api::increment_version(item.ptr());
     }
   }
-  increment_version(tensors);
 }
 
 }  // namespace gradsan

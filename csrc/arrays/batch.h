@@ -45,7 +45,7 @@ class Batch {
   std::optional<Fills> fills_for(const std::optional<py::tuple>& replacements) const;
 
   // Tells the owners of the touched entries that they have changed.
-  void commit(py::handle increment_version) const;
+  void commit() const;
 
  private:
   Batch() = default;

@@ -79,8 +79,11 @@ void mark_sharing(Entries& entries) {
     const View& view = entry.view;
     if (view.count > 0) ranges.push_back({u64(view.data), u64(view.data) + view.extent(), &entry});
   }
-  std::stable_sort(ranges.begin(), ranges.end(),
-                   [](const Range& a, const Range& b) { return a.begin < b.begin; });
+  std::sort(ranges.begin(), ranges.end(), [](const Range& a, const Range& b) {
+    return a.begin != b.begin ? a.begin < b.begin : a.entry < b.entry;
+  });
+  const auto meet = [](const Range& a, const Range& next) { return a.end > next.begin; };
+  if (std::adjacent_find(ranges.begin(), ranges.end(), meet) == ranges.end()) return;
 
   OffsetSearch search(kBudget);
   std::vector<Range> open;  // those that reach the current address

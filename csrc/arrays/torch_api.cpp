@@ -51,6 +51,12 @@ int32_t (*storage_size)(const Tensor*, int64_t*), (*storage_offset)(const Tensor
 int32_t (*torch_parallel_for)(int64_t, int64_t, int64_t, Task, void*);
 // DLPack drops these three facts, and asking through Python would cost more than scanning a small tensor.
 bool (*is_neg)(const Tensor&), (*is_conj)(const Tensor&), (*is_leaf)(const Tensor&);
+// What torch.autograd.graph.increment_version does for each tensor, in a tenth of its time.
+bool (*is_inference)(const Tensor&);
+void (*bump_version)(const Tensor&);
+// What `export_borrowed` calls, after it has spent as long again on a reference to the tensor. Older
+// releases have it under another signature, and so another name.
+void (*export_directly)(const Tensor&, DLTensor*, bool read_only);
 bool complete, forked;
 
 template <class Function>
@@ -78,6 +84,20 @@ bool find_exchange_api(const py::object& type) {
   if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) return false;
   exchange = capsule.cast<py::capsule>().get_pointer<DLPackExchangeApi>();
   return exchange->major == 1 && exchange->export_borrowed != nullptr;
+}
+
+bool export_tensor(PyObject* object, DLTensor& exported) {
+  if (export_directly == nullptr) {
+    if (exchange->export_borrowed(object, &exported) == 0) return true;
+    PyErr_Clear();
+    return false;
+  }
+  try {
+    export_directly(tensor_in(object), &exported, false);
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
 }
 
 std::optional<FormatId> format_of(const DLTensor& tensor) {
@@ -125,8 +145,11 @@ void connect() {
              look_up(library, "aoti_torch_get_storage_offset", storage_offset) &&
              look_up(library, "_ZN2at6native6is_negERKNS_6TensorE", is_neg) &&
              look_up(library, "_ZN2at6native7is_conjERKNS_6TensorE", is_conj) &&
-             look_up(library, "_ZN2at6native7is_leafERKNS_6TensorE", is_leaf) && find_exchange_api(type) &&
-             find_tensor_offset(torch.attr("empty")(0, py::arg("device") = "cpu"));
+             look_up(library, "_ZN2at6native7is_leafERKNS_6TensorE", is_leaf) &&
+             look_up(library, "_ZN2at6native12is_inferenceERKNS_6TensorE", is_inference) &&
+             look_up(library, "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE", bump_version) &&
+             find_exchange_api(type) && find_tensor_offset(torch.attr("empty")(0, py::arg("device") = "cpu"));
+  look_up(library, "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensorb", export_directly);
 
   // OpenMP's threads do not survive a fork, and a child that waits for them hangs.
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
@@ -145,12 +168,8 @@ void prefetch(PyObject* object) {
 }
 
 int inspect(PyObject* object, bool must_be_leaf, View& view) {
-  if (!complete) return kUnusual;
   DLTensor exported;
-  if (exchange->export_borrowed(object, &exported) != 0) {
-    PyErr_Clear();
-    return kUnusual;
-  }
+  if (!complete || !export_tensor(object, exported)) return kUnusual;
   if (exported.device != DLTensor::kCpu && exported.device != DLTensor::kCuda) return kUnusual;
   if (exported.code == DLTensor::kInt || exported.code == DLTensor::kUInt ||
       exported.code == DLTensor::kBool) {
@@ -171,6 +190,10 @@ int inspect(PyObject* object, bool must_be_leaf, View& view) {
     return kUnusual;
   }
   return exported.device == DLTensor::kCpu ? kOnHost : exported.device_index;
+}
+
+void increment_version(PyObject* object) {
+  if (!is_inference(tensor_in(object))) bump_version(tensor_in(object));
 }
 
 void parallel_for(i64 size, i64 grain, Task task, void* context) {

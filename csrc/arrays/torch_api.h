@@ -23,6 +23,9 @@ constexpr int kOnHost = -1, kIntegers = -2, kUnusual = -3;
 // For an exact Tensor or Parameter. Fills `view` for ordinary ones alone, and leaves the reasons to Python.
 int inspect(PyObject* tensor, bool must_be_leaf, View& view);
 
+// For a tensor that `inspect` has described. Tells autograd that its values have changed.
+void increment_version(PyObject* tensor);
+
 using Task = void (*)(int64_t begin, int64_t end, void* context);
 
 // Splits [0, size) over torch's own threads, with the GIL released.

@@ -22,7 +22,9 @@ class Batch:
     def array(self, position: int, /) -> Any: ...
     def only(self, position: int, /) -> Self: ...
     def touch(self, position: int, /) -> None: ...
-    def commit(self, increment_version: Callable[[Any], None], /) -> None: ...
+    def commit(self) -> None:
+        """Tells torch of the writes that were made behind its back."""
+
     def formats(self, place: int, /) -> set[str]: ...
     def members(self, place: int, /) -> list[tuple[int, bool, bool]]:
         """Each position, whether a scan may repair it, and whether it is scaled in place."""
@@ -76,31 +78,67 @@ def cpu_levels() -> list[str]: ...
 def cpu_level() -> str: ...
 def set_cpu_level(name: str, /) -> None: ...
 
-# CUDA (csrc/cuda/plan.h)
+# CUDA (csrc/cuda/runtime). Addresses and the driver's handles are integers.
 
-class Geometry:
-    def __init__(self, threads: int, chunk_bytes: int, /) -> None: ...
+class CudaError(RuntimeError):
+    """A call to NVRTC or to the driver failed. For lack of memory, torch.OutOfMemoryError is raised."""
 
-class ClipRequest:
-    def __init__(self, max_norm: float, order: float, norm_address: int, norm_is_double: bool, /) -> None: ...
+class ContextLostError(RuntimeError):
+    """A kernel has faulted, after which nothing runs on the device, torch's operations included."""
 
-_Launch = tuple[str, str, int, int, bytes]
+class WaitInCaptureError(RuntimeError):
+    """A result was asked of a stream that is being captured. The capture is unharmed."""
 
-def cuda_scratch_rows(batch: Batch, place: int, detail: bool, geometry: Geometry, /) -> int: ...
-def cuda_plan_scan(
-    batch: Batch,
-    place: int,
-    detail: bool,
-    repair: _Repair | None,
-    geometry: Geometry,
-    result: int,
-    scratch: int,
-    clip: ClipRequest | None,
-    /,
-) -> list[_Launch]: ...
-def cuda_plan_scale(
-    batch: Batch, place: int, geometry: Geometry, factor: float, device_factor: int, /
-) -> list[_Launch]: ...
+class CudaKernel:
+    """One instance of the templates in scan.cu and scale.cu. Its attributes are read-only."""
+
+    source: str
+    name: str
+    format: str
+    detail: bool
+    scales: bool
+    fewest_entries: int  # of a batch that it serves
+
+class CudaLedger:
+    """The results of a scan, as a backends.base.DeviceLedger. Its attributes are read-only."""
+
+    entries: int
+    device: Any  # the backends.cuda.device.Device
+    address: int  # for later kernels on the scan's stream, while this object or its graph lives
+    captured: bool
+    def read(self) -> bytes: ...
+    def read_total(self) -> bytes: ...
+    def figures(self) -> Any: ...
+    def clip_factor(self) -> Any:
+        """A view, which holds the factor only while this object lives."""
+
+_Admit = Callable[[CudaKernel], int]  # the function of a kernel that is not trusted, or 0 to decline the call
+
+class CudaRuntime:
+    def __init__(self, device: Any, threads: int, chunk_bytes: int, /) -> None: ...
+    def connect(self, get_proc_address: int, index: int, /) -> None: ...
+    @property
+    def capability(self) -> int: ...
+    @property
+    def driver_version(self) -> int: ...
+    def is_capturing(self) -> bool: ...
+    def load(self, cubin: bytes, symbol: bytes, /) -> int: ...
+    def trust(self, kernel: CudaKernel, function: int, /) -> None: ...
+    def distrust_all(self) -> None: ...
+    def scan(
+        self, batch: Batch, place: int, detail: bool, repair: _Repair | None, admit: _Admit, /
+    ) -> CudaLedger | None: ...
+    def scan_for_clip(
+        self, batch: Batch, max_norm: float, order: float, norm: int, norm_is_double: bool, admit: _Admit, /
+    ) -> CudaLedger | None: ...
+    def scale(
+        self, batch: Batch, place: int, factor: float, device_factor: int, admit: _Admit, /
+    ) -> bool: ...
+    def launch(self, function: int, blocks: int, threads: int, argument: bytes, /) -> bool:
+        """Returns whether a graph captured it."""
+
+    def read(self, ledgers: Sequence[CudaLedger], ranges: Sequence[tuple[int, int]], /) -> list[bytes]:
+        """Each ledger, then the bytes at each (address, size), with one wait for each stream."""
 
 # The guard (csrc/guard/verdict.h and deferred.h)
 

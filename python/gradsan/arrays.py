@@ -59,11 +59,6 @@ def collect_grads(parameters: Iterable[torch.Tensor], names: Sequence[Hashable] 
     return _native.collect_gradients(parameters, names, describe)
 
 
-def commit(batch: Batch) -> None:
-    """Tells torch of the writes that were made behind its back."""
-    batch.commit(increment_version)
-
-
 def describe(key: Hashable, item: Any, write: bool, needs_leaf: bool) -> StandIn | None:
     """Unwraps an entry, or refuses it. None is for those that add nothing."""
     try:

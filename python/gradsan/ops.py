@@ -11,7 +11,7 @@ import torch
 
 from gradsan import _native, norms
 from gradsan._native import Batch
-from gradsan.arrays import collect, collect_grads, commit
+from gradsan.arrays import collect, collect_grads
 from gradsan.backends import chosen, portable
 from gradsan.backends.base import Repair
 from gradsan.backends.cpu import CpuBackend
@@ -135,7 +135,7 @@ def measure(batch: Batch, detail: bool = False, repair: Repair | None = None) ->
         for position in batch.unrepaired():
             entry = batch.only(position)
             chosen[entry.places[0]].scan(entry, 0, False, repair)
-        commit(batch)
+        batch.commit()
     return stats
 
 
@@ -163,7 +163,7 @@ def scale(batch: Batch, factor: float | torch.Tensor) -> None:
                 view.copy_(copy)
     for place, name in enumerate(batch.places):
         chosen[name].scale(batch, place, factor)
-    commit(batch)
+    batch.commit()
 
 
 def _arrays(batch: Batch) -> list[torch.Tensor]:

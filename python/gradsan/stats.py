@@ -186,27 +186,33 @@ def read_together(values: Sequence[Stats | torch.Tensor | float | None]) -> list
 
     Each Stats becomes a snapshot on the host and each tensor its `tolist()`. Other values pass through.
     """
-    sources = [value._source if isinstance(value, Stats) else value for value in values]
-    ledger = next((source for source in sources if isinstance(source, CudaLedger)), None)
+    ledgers = {
+        index: value._source
+        for index, value in enumerate(values)
+        if isinstance(value, Stats) and isinstance(value._source, CudaLedger)
+    }
     read: list[Any] = list(values)
-    if ledger is not None:
-        if ledger.captured and ledger.device.is_capturing():
-            raise ValueError("to capture step() in a CUDA graph, make the guard with wait=False")
-        tensors = (source.records() if isinstance(source, CudaLedger) else source for source in sources)
-        parts = {
-            index: tensor.detach().reshape(-1)
-            for index, tensor in enumerate(tensors)
-            if isinstance(tensor, torch.Tensor) and tensor.device == ledger.result.device
+    if ledgers:
+        device = next(iter(ledgers.values())).device
+        ledgers = {index: ledger for index, ledger in ledgers.items() if ledger.device is device}
+        tensors = {
+            index: (value if value.dtype == torch.float32 else value.double()).resolve_neg().contiguous()
+            for index, value in enumerate(values)
+            if type(value) is torch.Tensor and device.holds(value)  # a subclass may have no memory
         }
-        data, start = ledger.device.read(torch.cat(list(parts.values())), ledger.device.stream()), 0
-        for index, part in parts.items():
-            value, piece = values[index], data[start : (start := start + 8 * len(part))]
-            if isinstance(value, Stats):
-                read[index] = value._snapshot(piece)
-            elif isinstance(value, torch.Tensor):
-                numbers = struct.unpack(f"{len(part)}d", piece)
-                read[index] = list(numbers) if value.ndim else numbers[0]
+        ranges = [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors.values()]
+        try:
+            pieces = device.runtime.read(list(ledgers.values()), ranges)
+        except _native.WaitInCaptureError:
+            raise ValueError("to capture step() in a CUDA graph, make the guard with wait=False") from None
+        for index, piece in zip((*ledgers, *tensors), pieces, strict=True):
+            read[index] = read[index]._snapshot(piece) if index in ledgers else _listed(tensors[index], piece)
     return [_on_host(value) for value in read]
+
+
+def _listed(tensor: torch.Tensor, data: bytes) -> float | list[float]:
+    numbers = list(struct.unpack(f"{tensor.numel()}{'f' if tensor.dtype == torch.float32 else 'd'}", data))
+    return numbers if tensor.ndim else numbers[0]
 
 
 def _on_host(value: Any) -> Any:
@@ -227,7 +233,7 @@ def _as_tensor(rows: Any) -> torch.Tensor:
     return rows if isinstance(rows, torch.Tensor) else torch.utils.dlpack.from_dlpack(rows)
 
 
-class MixedLedger(DeviceLedger):
+class MixedLedger:
     """The ledgers of several places. Each has a row for every entry, empty where that lies elsewhere."""
 
     def __init__(self, parts: list[bytes | DeviceLedger], entries: int) -> None:
@@ -240,6 +246,8 @@ class MixedLedger(DeviceLedger):
         if self._merged is None or self._merged[0] != ledgers:  # they change when a graph is replayed
             self._merged = ledgers, _native.merge_ledgers(self.entries, ledgers, [])
         return self._merged[1]
+
+    read_total = read
 
     def figures(self) -> torch.Tensor:
         rows = [figure_rows(p) if isinstance(p, bytes) else _as_tensor(p.figures()) for p in self.parts]

@@ -1,116 +1,56 @@
 """Whichever call to the driver or to NVRTC fails, the user gets a clear error or the right answer."""
 
-import collections
 import functools
+import inspect
+import re
 import sys
-import types
 import warnings
 
 import pytest
 import torch
-from emulator import SUCCESS, Driver, EmulatedDevice, plant, serving
+from emulator import EmulatedDevice, plant, serving
+from emulator.driver import FUNCTIONS, GLOBAL_MODE, Status
 from samples import INF, NAN, with_grad
 
 import gradsan
 import gradsan.backends.cuda.device
-from gradsan.backends.cuda.compiler import CudaError, compile_kernel
+from gradsan._native import CudaError
+from gradsan.backends.cuda import compiler
 from gradsan.backends.cuda.device import Device
 
-bindings = pytest.importorskip("cuda.bindings")
-driver = pytest.importorskip("cuda.bindings.driver")
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
 
-compile_once = functools.cache(compile_kernel)
+
+class CompilingDevice(EmulatedDevice):
+    """Goes through NVRTC. The symbol in its machine code stands for the host's build of the kernel."""
+
+    def compile(self, source, kernel):
+        compiled = Device.compile(self, source, kernel)
+        assert compiled.symbol + b"\0" in compiled.cubin
+        self.build(source, kernel, compiled.symbol)
+        return compiled
 
 
-class LoadingDriver(Driver):
-    """Adds the calls that come before a launch. A symbol stands for the host's build of its kernel."""
-
-    CUdevice_attribute = driver.CUdevice_attribute
-    CUlaunchAttribute = driver.CUlaunchAttribute
-    CUlaunchAttributeID = driver.CUlaunchAttributeID
-    CUlaunchConfig = driver.CUlaunchConfig
-
-    def cuInit(self, flags):
-        return (SUCCESS,)
-
-    def cuDeviceGetAttribute(self, attribute, device):
-        return SUCCESS, 9 if attribute.name.endswith("MAJOR") else 0
-
-    def cuLaunchKernelEx(self, config, kernel, parameters, extra):
-        grid = config.gridDimX, config.gridDimY, config.gridDimZ
-        block = config.blockDimX, config.blockDimY, config.blockDimZ
-        return self.cuLaunchKernel(kernel, *grid, *block, config.sharedMemBytes, 0, parameters, extra)
-
-    def cuModuleLoadData(self, cubin):
-        assert self.contexts.depth > 0, "loaded with no context"
-        assert cubin.startswith(b"\x7fELF")
-        return SUCCESS, cubin
-
-    def cuModuleGetFunction(self, module, symbol):
-        assert symbol + b"\0" in module
-        return SUCCESS, self.loading
+def failing(name, nth, status=Status.UNKNOWN):
+    """A fresh device, on which the nth call of one driver function will fail."""
+    device = EmulatedDevice()
+    device.driver.failures[name, nth] = status
+    return device
 
 
-class LoadingDevice(EmulatedDevice):
-    """Goes through all of Device.load, NVRTC included."""
+def fail_in_nvrtc(monkeypatch, name, nth=1, failure=nvrtc.nvrtcResult.NVRTC_ERROR_INTERNAL_ERROR):
+    real, calls = getattr(nvrtc, name), []
 
-    def __init__(self, host):
-        super().__init__()
-        self.host = host
-        del self._driver, self._early_start
+    @functools.wraps(real)
+    def call(*arguments):
+        calls.append(arguments)
+        if len(calls) != nth:
+            return real(*arguments)
+        if isinstance(failure, Exception):
+            raise failure
+        return failure, None
 
-    def load(self, source, kernel):
-        self.host.loading = super().load(source, kernel)
-        return Device.load(self, source, kernel)
-
-
-class Faulty:
-    """A module of cuda.bindings in which the nth call of one function fails."""
-
-    def __init__(self, module, like, name, nth, failure):
-        self.module, self.like, self.target, self.failure = module, like, (name, nth), failure
-        self.calls = collections.Counter()
-
-    def __getattr__(self, name):
-        assert hasattr(self.like, name)
-        real = getattr(self.module, name)
-        if isinstance(real, type) or not callable(real):
-            return real
-
-        @functools.wraps(real)
-        def call(*arguments):
-            self.calls[name] += 1
-            if (name, self.calls[name]) != self.target:
-                return real(*arguments)
-            if isinstance(self.failure, Exception):
-                raise self.failure
-            return self.failure, None
-
-        return call
-
-
-@pytest.fixture
-def rig(monkeypatch):
-    """Makes a fresh device, on which the nth call of one function will fail."""
-
-    def make(name=None, nth=1, failure=None):
-        host = LoadingDriver(reverse=False)
-        in_nvrtc = name is not None and name.startswith("nvrtc")
-        faulty_driver = Faulty(host, driver, name, nth, failure or driver.CUresult.CUDA_ERROR_UNKNOWN)
-        faulty_nvrtc = Faulty(
-            nvrtc, nvrtc, name, nth, failure or nvrtc.nvrtcResult.NVRTC_ERROR_INTERNAL_ERROR
-        )
-        monkeypatch.setattr(bindings, "driver", faulty_driver)
-        monkeypatch.setattr(bindings, "nvrtc", faulty_nvrtc)
-        monkeypatch.setattr(
-            gradsan.backends.cuda.device, "compile_kernel", compile_kernel if in_nvrtc else compile_once
-        )
-        return types.SimpleNamespace(
-            device=LoadingDevice(host), host=host, driver=faulty_driver, nvrtc=faulty_nvrtc
-        )
-
-    return make
+    monkeypatch.setattr(nvrtc, name, call)
 
 
 def sanitize_and_clip():
@@ -138,50 +78,128 @@ def outcome(device, naming):
         return "fell back"
 
 
-def test_a_failure_of_any_driver_call_raises_or_falls_back_with_one_warning(rig):
-    healthy = rig()
-    with serving(healthy.device):
+@pytest.mark.parametrize("name", sorted(FUNCTIONS.keys() - {"cuGetErrorName", "cuCtxSynchronize"}))
+def test_a_failure_of_any_driver_call_raises_or_falls_back_with_one_warning(name):
+    count = healthy_calls()[name]
+    assert count > 0
+    for nth in range(1, count + 1):
+        device = failing(name, nth)
+        outcome(device, f"{name} " + ("did not find" if "Proc" in name else "failed with CUDA_ERROR_UNKNOWN"))
+        thread = device.driver.thread
+        assert len(thread.contexts) == (name == "cuCtxPopCurrent"), "a context was left pushed"
+        assert thread.capture_mode == GLOBAL_MODE or name == "cuThreadExchangeStreamCaptureMode"
+
+
+@functools.cache
+def healthy_calls():
+    with serving(EmulatedDevice()) as device:
         sanitize_and_clip()
-    assert healthy.driver.calls.keys() == {name for name in dir(LoadingDriver) if name.startswith("cu")}
-    assert healthy.driver.calls["cuModuleLoadData"] == 3
-
-    outcomes = set()
-    for name, count in healthy.driver.calls.items():
-        for nth in range(1, count + 1):
-            broken = rig(name, nth)
-            outcomes.add(outcome(broken.device, f"{name} failed with CUDA_ERROR_UNKNOWN"))
-            assert broken.host.contexts.depth == (name == "cuCtxPopCurrent"), f"{name} left a context pushed"
-    assert outcomes == {"raised", "fell back"}
+    assert device.driver.calls["cuModuleLoadData"] == 2
+    return device.driver.calls
 
 
-def test_a_failure_of_any_nvrtc_call_falls_back_with_one_warning(rig):
-    healthy = rig("nvrtc: none")
-    healthy.device.load("finish.cu", "finish<Sums>")
-    assert len(healthy.nvrtc.calls) >= 8
-    for name in healthy.nvrtc.calls:
-        assert outcome(rig(name).device, f"{name} failed with NVRTC_ERROR_INTERNAL_ERROR") == "fell back"
+def test_a_failure_falls_back_at_first_use_and_raises_later():
+    launches = healthy_calls()["cuLaunchKernel"]
+    assert outcome(failing("cuLaunchKernel", 1), "cuLaunchKernel") == "fell back"
+    assert outcome(failing("cuLaunchKernel", launches), "cuLaunchKernel") == "raised"
 
 
-def test_a_late_failure_to_compile_still_clips_by_the_factor_that_the_device_found(rig):
-    assert outcome(rig("nvrtcCompileProgram", nth=3).device, "scale<Float32>") == "fell back"
+def test_a_status_that_has_no_name_is_given_as_a_number():
+    assert outcome(failing("cuInit", 1, 12345), "cuInit failed with status 12345") == "fell back"
 
 
-@pytest.mark.parametrize("name", ["nvrtcGetSupportedArchs", "cuInit"])
-def test_a_library_that_is_not_installed_falls_back_with_one_warning(rig, name):
+def test_a_scan_that_fails_between_its_launches_does_not_spoil_the_next():
+    tensors = [torch.tensor([3.0]), torch.tensor([4.0], dtype=torch.float64)]
+    with serving(EmulatedDevice()) as device:
+        gradsan.scan(tensors)
+        device.forget()
+        device.driver.failures["cuLaunchKernel", 2] = Status.UNKNOWN
+        with pytest.raises(CudaError):
+            gradsan.scan(tensors)
+        assert gradsan.scan([2 * tensor for tensor in tensors]).norm == 10
+
+
+@pytest.mark.parametrize("name", ["cuMemcpyDtoHAsync", "cuStreamSynchronize"])
+def test_a_read_that_failed_can_be_tried_again(name):
+    with serving(EmulatedDevice()) as device:
+        stats = gradsan.scan([None] * 300 + [torch.tensor([5.0])])
+        device.forget()
+        device.driver.failures[name, 1] = Status.UNKNOWN
+        with pytest.raises(CudaError, match=name):
+            stats[300].norm  # noqa: B018
+        assert stats[300].norm == 5
+
+
+@pytest.mark.parametrize("name", ["cuDevicePrimaryCtxRetain", "cuMemHostAlloc", "cuModuleLoadData"])
+def test_a_passing_lack_of_memory_is_torchs_error_and_no_reason_to_fall_back(name):
+    device = EmulatedDevice()
+    device.driver.failures = {(name, nth): Status.OUT_OF_MEMORY for nth in (1, 2)}
+    with serving(device):
+        with pytest.raises(torch.OutOfMemoryError, match=name):
+            sanitize_and_clip()
+        device.driver.failures.clear()
+        assert sanitize_and_clip() == "cuda"
+
+
+def test_a_kernel_that_finds_no_memory_gets_that_of_torchs_cache(monkeypatch):
+    freed = []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: freed.append(True))
+    with serving(failing("cuModuleLoadData", 1, Status.OUT_OF_MEMORY)):
+        assert (sanitize_and_clip(), freed) == ("cuda", [True])
+
+
+def test_what_nvrtc_makes_is_loaded_and_launched():
+    with serving(CompilingDevice()):
+        assert sanitize_and_clip() == "cuda"
+
+
+@pytest.mark.parametrize("name", sorted(set(re.findall(r"nvrtc\.(nvrtc\w+)", inspect.getsource(compiler)))))
+def test_a_failure_of_any_nvrtc_call_falls_back_with_one_warning(monkeypatch, name):
+    if "Log" in name:  # asked for only after a failure
+        fail_in_nvrtc(monkeypatch, "nvrtcCompileProgram")
+    fail_in_nvrtc(monkeypatch, name)
+    assert outcome(CompilingDevice(), f"{name} failed with NVRTC_ERROR_INTERNAL_ERROR") == "fell back"
+
+
+def test_a_late_failure_to_compile_still_clips_by_the_factor_that_the_device_found(monkeypatch):
+    fail_in_nvrtc(monkeypatch, "nvrtcCompileProgram", nth=2)
+    assert outcome(CompilingDevice(), "scale<Float32") == "fell back"
+
+
+def test_a_missing_nvrtc_falls_back_with_one_warning(monkeypatch):
     missing = pytest.importorskip("cuda.pathfinder").DynamicLibNotFoundError('Failure finding "the library"')
-    assert outcome(rig(name, failure=missing).device, "the library") == "fell back"
+    fail_in_nvrtc(monkeypatch, "nvrtcVersion", failure=missing)
+    assert outcome(CompilingDevice(), "the library") == "fell back"
 
 
-def test_missing_bindings_fall_back_with_one_warning_that_names_the_extra(rig, monkeypatch):
-    device = rig().device
+@pytest.mark.parametrize("library", ["libnothing.so.1", "libc.so.6"], ids=["missing", "too-old"])
+def test_no_fitting_driver_falls_back_with_one_warning(monkeypatch, library):
+    device = EmulatedDevice()
+    monkeypatch.setattr(device, "find_driver", functools.partial(Device.find_driver, device))
+    monkeypatch.setattr(gradsan.backends.cuda.device, "DRIVER_LIBRARY", library)
+    assert outcome(device, "no driver for CUDA 12.1") == "fell back"
+
+
+@pytest.mark.parametrize(
+    ("version", "capability", "words"),
+    [(13000, 61, "capability 7.0 or later"), (12000, 90, "12.1 or later"), (12080, 90, "`cuda12` extra")],
+)
+def test_a_card_or_a_driver_that_is_too_old_is_named(monkeypatch, version, capability, words):
+    monkeypatch.setattr(nvrtc, "nvrtcVersion", lambda: (0, 13, 0))
+    device = CompilingDevice()
+    device.driver.version, device.driver.capability = version, capability
+    assert outcome(device, words) == "fell back"
+
+
+def test_missing_bindings_fall_back_with_one_warning_that_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    assert outcome(device, "`cuda` extra") == "fell back"
+    assert outcome(CompilingDevice(), "`cuda` extra") == "fell back"
 
 
-@pytest.mark.parametrize("status", ["ILLEGAL_ADDRESS", "MISALIGNED_ADDRESS", "LAUNCH_FAILED"])
-def test_a_poisoned_context_raises_since_no_fallback_could_run(rig, status):
-    device = rig("cuLaunchKernel", failure=getattr(driver.CUresult, f"CUDA_ERROR_{status}")).device
-    with serving(device), pytest.raises(RuntimeError, match=status):
+@pytest.mark.parametrize("status", [Status.ILLEGAL_ADDRESS, Status.MISALIGNED_ADDRESS, Status.LAUNCH_FAILED])
+@pytest.mark.parametrize("name", ["cuLaunchKernel", "cuStreamSynchronize"])
+def test_a_poisoned_context_raises_since_no_fallback_could_run(name, status):
+    with serving(failing(name, 1, status)), pytest.raises(RuntimeError, match=status.name):
         gradsan.scan(torch.ones(3))
 
 
@@ -192,7 +210,7 @@ def test_an_error_of_torchs_own_is_not_blamed_on_the_kernels(monkeypatch):
     device = EmulatedDevice()
     with serving(device):
         with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="synchronizing"):
-            patch.setattr(device, "read", forbidden)
+            patch.setattr(device, "before_wait", forbidden)
             gradsan.scan(torch.ones(3))
         assert sanitize_and_clip() == "cuda"
 
@@ -203,6 +221,7 @@ MISCOMPILED = {
     "all-nan": ("careful.cuh", r"sums.nan \+= all_nan", "sums.posinf += all_nan"),
     "unaligned": ("array.cuh", r"\+ index \* step", "+ (index & 0) * step"),
     "stepped": ("array.cuh", r": axis\(0\).stride", ": sizeof(Bits)"),
+    "mail": ("finish.cuh", r"i < pieces;", "i < pieces - 1;"),
     "scale": ("scale.cu", r"factor == 1\) return", "factor > 0) return"),
 }
 
@@ -211,14 +230,3 @@ MISCOMPILED = {
 def test_a_kernel_that_computes_wrongly_never_touches_the_users_memory(fault):
     device = EmulatedDevice(sources=plant(f"wrong-{fault}", *MISCOMPILED[fault]))
     assert outcome(device, "known-answer") == "fell back"
-
-
-def test_first_use_inside_a_capture_does_not_wait_and_is_checked_afterwards():
-    device = EmulatedDevice()
-    with serving(device):
-        device._driver.capturing = True
-        gradsan.scan(torch.ones(3))
-        assert (device.reads, len(device.launches)) == (0, 2)
-        device._driver.capturing = False
-        gradsan.scan(torch.ones(3))
-        assert device.reads > 0

@@ -78,6 +78,20 @@ def test_work_keeps_its_order_on_cupys_current_stream_and_does_not_wait(cupy):
     assert np.isfinite(x.get()).all()
 
 
+def test_a_threads_own_default_stream_is_read_from_another_thread(cupy):
+    x = cupy.asarray(np.array([3.0, NAN, 4.0], np.float32))
+    spin = cupy.RawKernel(SPIN, "spin")
+    assert gradsan.scan(x).norm == 5  # compiles
+
+    def sanitize():
+        with cupy.cuda.Stream.ptds:
+            spin((1,), (1,), ())
+            return gradsan.sanitize(x * 2)
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert pool.submit(sanitize).result().norm == 10
+
+
 def test_a_fresh_thread_is_served(cupy):
     x = cupy.asarray(np.array([3.0, NAN, 4.0], np.float32))
     with concurrent.futures.ThreadPoolExecutor(1) as pool:

@@ -8,6 +8,7 @@ from oracle import assert_matches, assert_same_bits, assert_scaled, figures, rep
 from samples import INF, NAN, gpu_waits, run_python, values, with_grad
 
 import gradsan
+from gradsan.stats import read_together
 
 pytestmark = pytest.mark.gpu
 
@@ -74,6 +75,27 @@ def test_no_call_waits_until_a_python_number_is_read():
     check_all_calls(results, tensors, before)
 
 
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_torchs_sync_debug_mode_sees_the_read_of_a_number():
+    stats = gradsan.scan(torch.tensor([3.0, 4.0], device="cuda"))
+    with gpu_waits("error"), pytest.raises(RuntimeError, match="synchroniz"):
+        _ = stats.norm
+    assert stats.norm == 5
+
+
+def test_stats_stay_snapshots_whether_the_kernel_or_a_copy_brings_them():
+    rows = torch.arange(300.0, device="cuda").view(300, 1).unbind()
+    kept = [(n, gradsan.scan(rows[: n + 1])) for n in range(0, 300, 3)]  # more than there are mailboxes
+    assert [(stats.max_abs, stats[-1].norm) for _, stats in kept] == [(n, n) for n, _ in kept]
+
+
+def test_stats_and_tensors_are_read_together():
+    x = torch.tensor([3.0, 4.0], device="cuda")
+    keep_busy()
+    stats, total, doubled = read_together([gradsan.scan(x * 2), x.sum(), (x * 2).double()])
+    assert (stats.norm, total, doubled) == (10, 7, [6, 8])
+
+
 def test_the_calls_return_while_the_gpu_is_still_busy():
     # Unlike the debug mode, this would also notice a wait made through the driver.
     before = sources()
@@ -119,11 +141,12 @@ def test_streams_that_run_together_share_no_scratch():
         assert stats.norm == pytest.approx(value * 20_000_000**0.5, rel=1e-6)
 
 
-def test_a_busy_gpu_gives_the_same_bits_every_time():
-    # Thousands of blocks race to be the last of the second stage; the emulator cannot show that ordering.
-    source = values(3000 * 1001, bad=0.001)
+@pytest.mark.parametrize("count", [3000, 30, 1])
+def test_a_busy_gpu_gives_the_same_bits_every_time(count):
+    # Blocks race to be the last of their array and of all; the emulator cannot show that ordering.
+    source = values(3000 * 5001, bad=0.001)
     expected = figures(source)
-    rows = source.cuda().view(3000, -1).unbind()
+    rows = source.cuda().view(count, -1).unbind()
     flipped = [row * 2 for row in rows]
     results = [gradsan.scan(tensors) for _ in range(50) for tensors in (rows, flipped)]
     assert len({(stats.norm, stats.nan) for stats in results[::2]}) == 1
@@ -167,6 +190,19 @@ def test_a_graph_holds_a_table_of_more_tensors_than_one_launch_takes():
     assert base[:, 1::2].isnan().all()
 
 
+def test_a_read_inside_a_capture_is_refused_and_the_capture_survives():
+    x = torch.tensor([3.0, 4.0], device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        stats = gradsan.scan(x)
+        with pytest.raises(RuntimeError, match="captured in a CUDA graph"):
+            _ = stats.norm
+    for norm in (5, 10):
+        graph.replay()
+        assert stats.norm == norm
+        x *= 2
+
+
 def test_a_fresh_thread_with_no_context_is_served():
     before = sources()
     tensors, parameters = on_gpu(before)
@@ -182,12 +218,10 @@ assert not torch.cuda.is_initialized()
 x = torch.tensor([3.0, 4.0, torch.nan], device="cuda")
 y = x.half()
 warnings.simplefilter("error")
-try:
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        y + 1
-        gradsan.scan(x)
-except RuntimeError as error:  # a refusal is fine; a fallback is not
-    assert "captur" in str(error), error
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    captured = gradsan.scan(x)
+graph.replay()
+assert (captured.backend, captured.norm) == ("cuda", 5.0)
 with concurrent.futures.ThreadPoolExecutor(1) as pool:
     stats = pool.submit(gradsan.scan, y).result()
 print(stats.backend, stats.norm, stats.nan)
@@ -233,7 +267,18 @@ def test_extra_gpu_memory_is_under_one_percent_plus_a_megabyte():
         before = torch.cuda.memory_allocated()
         all_calls([view], [parameter])
         assert torch.cuda.max_memory_allocated() - before < x.nbytes / 100 + 1e6
-        assert torch.cuda.memory_allocated() == before
+        warm = torch.cuda.memory_allocated()  # with the few kilobytes that calls reuse
+        all_calls([view], [parameter])
+        assert torch.cuda.memory_allocated() <= warm
+
+
+def test_a_call_in_steady_state_asks_nothing_of_torchs_allocator():
+    x = torch.ones(100_000, device="cuda")
+    allocations = []
+    for _ in range(3):
+        assert gradsan.sanitize(x).norm == pytest.approx(100_000**0.5)
+        allocations.append(torch.cuda.memory_stats()["allocation.all.allocated"])
+    assert allocations[0] == allocations[2]
 
 
 def test_a_device_that_is_not_the_current_one_is_served_and_stays_so():

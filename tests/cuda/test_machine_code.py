@@ -13,21 +13,24 @@ from emulator import plant
 from samples import REAL, values, with_grad
 
 import gradsan
-from gradsan.backends.cuda.compiler import SOURCES, CudaError, Tuning, checked, compile_kernel
+from gradsan._native import CudaError
+from gradsan.backends.cuda.compiler import SOURCES, Tuning, checked, compile_kernel
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
 
 FORMATS = re.findall(r'X\((\w+), "', (SOURCES / "core" / "formats.h").read_text())
 NARROW = [name for name in FORMATS if name != "Float64"]
-KERNELS = {  # each with its source file
-    **{f"scan<{name}, {result}>": "scan.cu" for name in FORMATS for result in ("Sums", "Record")},
-    **{f"scale<{name}>": "scale.cu" for name in FORMATS},
-    **{f"finish<{result}>": "finish.cu" for result in ("Sums", "Record")},
-    **dict.fromkeys(
-        re.findall(r"__global__ .*?(\w+)\(const", (SOURCES / "cuda/guard.cu").read_text()), "guard.cu"
-    ),
+TEMPLATES = {  # each with its source file
+    **{f"scan<{name}, {result}, LongTable>": "scan.cu" for name in FORMATS for result in ("Sums", "Record")},
+    **{f"scale<{name}, LongTable>": "scale.cu" for name in FORMATS},
 }
-STREAMING = [kernel for name in FORMATS for kernel in (f"scan<{name}, Sums>", f"scale<{name}>")]
+SHORT = {kernel.replace("Long", "Short"): source for kernel, source in TEMPLATES.items()}
+GUARD = re.findall(r"__global__ .*?(\w+)\(const", (SOURCES / "cuda/kernels/guard.cu").read_text())
+KERNELS = TEMPLATES | SHORT | dict.fromkeys(GUARD, "guard.cu")
+# A short table changes only the size of the argument, so one format stands for the rest.
+DISTINCT = [*TEMPLATES, *GUARD, *(kernel for kernel in SHORT if "Float32" in kernel)]
+STREAMING = [kernel for kernel in DISTINCT if "<" in kernel and "Record" not in kernel]
+SMALLEST = "scale<Float32, ShortTable>"
 TUNING = Tuning()
 
 
@@ -82,15 +85,16 @@ def float64_count(code):
 
 def test_the_kernels_listed_here_are_those_that_calls_launch(emulator):
     tensors = [values(3, dtype) for dtype in REAL]
-    gradsan.scan(tensors, detail=True)
-    gradsan.clip_grad_norm_(map(with_grad, tensors), 1.0)
+    for listed in (tensors, tensors * 3):
+        gradsan.scan(listed, detail=True)
+        gradsan.clip_grad_norm_(map(with_grad, listed), 1.0)
     assert set(emulator.launches) == {kernel for kernel, source in KERNELS.items() if source != "guard.cu"}
-    assert set(KERNELS.values()) == {path.name for path in (SOURCES / "cuda").glob("*.cu")}
+    assert set(KERNELS.values()) == {path.name for path in (SOURCES / "cuda/kernels").glob("*.cu")}
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 86, 89, 90, 100, 120])
 def test_every_kernel_compiles_without_spills_or_local_memory(architecture):
-    used = for_each(KERNELS, lambda kernel: resources(cubin_of(kernel, architecture)))
+    used = for_each(DISTINCT, lambda kernel: resources(cubin_of(kernel, architecture)))
     assert {kernel: usage for kernel, usage in used.items() if usage["STACK"] or usage["LOCAL"]} == {}
 
 
@@ -109,19 +113,21 @@ def compiler_logs(monkeypatch):
 
 
 def test_every_kernel_compiles_without_a_warning(compiler_logs):
-    for_each(KERNELS, lambda kernel: compile_kernel(KERNELS[kernel], kernel, 90, TUNING))
-    assert compiler_logs == [""] * len(KERNELS)
+    for_each(DISTINCT, lambda kernel: compile_kernel(KERNELS[kernel], kernel, 90, TUNING))
+    assert compiler_logs == [""] * len(DISTINCT)
 
 
 def test_a_warning_would_be_seen(compiler_logs, monkeypatch):
-    sources = plant("unused", "finish.cu", "  Result merged", "  int unused;\n  Result merged")
+    sources = plant("unused", "scale.cu", "  const bool clears", "  int unused;\n  const bool clears")
     monkeypatch.setattr("gradsan.backends.cuda.compiler.SOURCES", sources)
-    compile_kernel("finish.cu", "finish<Sums>", 90, TUNING)
+    compile_kernel("scale.cu", SMALLEST, 90, TUNING)
     assert "warning" in compiler_logs[0]
 
 
 def test_a_kernel_that_is_short_of_registers_is_seen_to_spill():
-    assert resources(cubin_of("scan<Float32, Sums>", 90, Tuning(packs=16, resident=8)))["STACK"] > 0
+    assert (
+        resources(cubin_of("scan<Float32, Sums, LongTable>", 90, Tuning(packs=16, resident=8)))["STACK"] > 0
+    )
 
 
 @pytest.mark.parametrize("architecture", [80, 90, 120])
@@ -142,7 +148,7 @@ def test_an_unaligned_or_stepped_array_has_a_whole_tile_in_flight(architecture):
 @pytest.mark.parametrize("architecture", [80, 90, 120])
 def test_registers_leave_room_for_32_kb_of_loads_on_a_multiprocessor(architecture):
     def bytes_in_flight(name):
-        registers = resources(cubin_of(f"scan<{name}, Sums>", architecture))["REG"]
+        registers = resources(cubin_of(f"scan<{name}, Sums, LongTable>", architecture))["REG"]
         return 65536 // (registers * TUNING.threads) * TUNING.threads * TUNING.packs * 16
 
     assert min(for_each(FORMATS, bytes_in_flight).values()) >= 32 << 10
@@ -153,7 +159,7 @@ def test_narrow_formats_take_no_float64_step_for_each_value(architecture):
     # Twice the loads unroll twice the values. Float64 work that is done for each value would grow with them.
     def steps_per_value(name):
         tunings = [Tuning(packs=packs, resident=1) for packs in (4, 8)]
-        cubins = [cubin_of(f"scan<{name}, Sums>", architecture, tuning) for tuning in tunings]
+        cubins = [cubin_of(f"scan<{name}, Sums, LongTable>", architecture, tuning) for tuning in tunings]
         few, many = (float64_count(instructions(cubin)) for cubin in cubins)
         return (many - few) / (4 * 16 // REAL[FORMATS.index(name)].itemsize)
 
@@ -163,19 +169,27 @@ def test_narrow_formats_take_no_float64_step_for_each_value(architecture):
 
     # Scaling has float64 only where it splits the factor, however many values a pack holds.
     counts = for_each(
-        NARROW, lambda name: float64_count(instructions(cubin_of(f"scale<{name}>", architecture)))
+        NARROW, lambda name: float64_count(instructions(cubin_of(f"scale<{name}, LongTable>", architecture)))
     )
     assert max(counts.values()) < 16, counts
 
 
+@pytest.mark.parametrize("architecture", [80, 90, 120])
+def test_blocks_read_each_others_results_behind_fences_and_past_the_read_only_cache(architecture):
+    code = instructions(cubin_of("scan<Float32, Sums, LongTable>", architecture))
+    order = "".join(opcode[0] for opcode in code if re.match(r"MEMBAR.*GPU|ATOMG?\.E\.INC", opcode))
+    assert order == "MAM" * 2
+    assert [opcode for opcode in code if re.match(r"LDG.*CONSTANT", opcode)] == []
+
+
 def test_a_chip_newer_than_the_compiler_gets_the_code_of_its_major_version():
     assert "sm_90" in run_tool(
-        "cuobjdump", "--list-elf", compile_kernel("finish.cu", "finish<Sums>", 95, TUNING).cubin
+        "cuobjdump", "--list-elf", compile_kernel("scale.cu", SMALLEST, 95, TUNING).cubin
     )
     with pytest.raises(CudaError, match="sm_990"):
-        compile_kernel("finish.cu", "finish<Sums>", 990, TUNING)
+        compile_kernel("scale.cu", SMALLEST, 990, TUNING)
 
 
 def test_an_error_in_a_kernel_comes_with_the_compilers_words():
     with pytest.raises(CudaError, match=r"Float7.* is undefined"):
-        compile_kernel("scale.cu", "scale<Float7>", 90, TUNING)
+        compile_kernel("scale.cu", "scale<Float7, LongTable>", 90, TUNING)

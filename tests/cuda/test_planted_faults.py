@@ -14,10 +14,10 @@ def is_right(sources, reverse):
     tensors = [values(70_001, bad=0.01), values(100)]
     with serving(EmulatedDevice(reverse, sources=sources), checks_itself=False):
         stats = gradsan.scan(tensors)
-    try:
-        assert_matches(stats, figures(*tensors))
-    except (AssertionError, OverflowError):
-        return False
+        try:
+            assert_matches(stats, figures(*tensors))
+        except (AssertionError, OverflowError):
+            return False
     return True
 
 
@@ -27,9 +27,9 @@ def test_the_true_sources_pass_the_check_that_the_faults_must_fail():
 
 
 def test_a_missing_barrier_is_caught_though_only_in_one_order():
-    sources = plant("barrier", "reduce.cuh", r"__syncthreads\(\);", "")
-    assert not is_right(sources, reverse=False)
-    assert is_right(sources, reverse=True)
+    sources = plant("barrier", "finish.cuh", r"__syncthreads\(\);\s+mail_to_host", "mail_to_host")
+    assert is_right(sources, reverse=False)
+    assert not is_right(sources, reverse=True)
 
 
 def test_shared_memory_that_was_never_written_is_caught():
@@ -38,7 +38,7 @@ def test_shared_memory_that_was_never_written_is_caught():
 
 
 def test_scratch_that_was_never_written_is_caught():
-    sources = plant("scratch", "scan.cu", r"\*args.scratch.rows_done = 0;", "{}")
+    sources = plant("scratch", "finish.cuh", r"partials\[blockIdx.x\] =", "partials[0] =")
     assert not is_right(sources, reverse=False)
 
 
@@ -87,4 +87,6 @@ with serving(EmulatedDevice(sources=pathlib.Path({str(plant(name, "array.cuh", r
 @pytest.mark.timeout(900)
 def test_the_shared_cases_are_clean_under_the_sanitizers():
     # Addresses do not depend on the order of the threads, so one order is enough here.
-    assert native.run_cases_under_sanitizers("emulator-reverse and not 2500") > 400
+    runtime = "test_streams or any_driver_call or between_its_launches or tried_again or lack_of_memory"
+    selection = f"(emulator-reverse and not 2500 or {runtime})"
+    assert native.run_cases_under_sanitizers(selection, "cuda/test_streams.py", "cuda/test_failures.py") > 440

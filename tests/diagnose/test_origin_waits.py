@@ -35,7 +35,7 @@ def counted(emulator, loss_of, model):
 def test_healthy_step_waits_once_a_replay_even_with_a_mask(emulator):
     origin, waits = counted(emulator, torch.sum, deep(3))
     assert not origin.found and set(waits) == {1}
-    assert len(emulator.kernels()) > 30 * 3, "each traced replay still scans every operation"
+    assert len(emulator.kernels()) > 15 * 3, "each traced replay still scans every operation"
 
 
 def test_failing_step_does_not_wait_for_its_finite_operations(emulator):

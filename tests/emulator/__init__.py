@@ -1,111 +1,29 @@
-"""A GPU on the host: the real backend and the real kernel sources, over a driver that runs them on fibers.
+"""A GPU on the host: the real backend, runtime and kernel sources, over a stand-in for the driver.
 
-It shows nothing of speed, streams, capture or memory ordering. docs/testing.md says what it does show.
+It shows nothing of speed or of memory ordering. docs/testing.md says what it does show.
 """
 
 import contextlib
 import ctypes
 import functools
-import os
-import re
-import shutil
-import sys
 import threading
-from pathlib import Path
 
-import native
 import pytest
 import torch
 
+from emulator.driver import POISON, Driver
+from emulator.kernels import Kernel, KernelFault, build_kernel, plant
 from gradsan.backends import chosen
 from gradsan.backends.cuda import CudaBackend, compiler
 from gradsan.backends.cuda.device import TorchDevice
 
-HERE = Path(__file__).parent
-POISON = 0x7F
-SUCCESS = 0
-LIBRARY = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-Wno-unknown-pragmas"]
-SANITIZERS = ["-fsanitize=address,alignment,bounds,shift", "-fno-sanitize-recover=all", "-g1"]
-UNDER_ASAN = "libasan" in os.environ.get("LD_PRELOAD", "")
+__all__ = ["EmulatedDevice", "KernelFault", "backend_of", "plant", "serving"]
+
+CAPTURE_STREAM = 0xCA9
 
 
-class KernelFault(Exception):
-    """Not a RuntimeError, which the backend might take as a reason to fall back."""
-
-
-@functools.cache
-def scheduler():
-    if sys.platform != "linux":
-        pytest.skip("the emulator needs Linux")
-    # A jump between stacks is what control-flow protection exists to stop.
-    path = native.build([*LIBRARY, "-O2", "-fcf-protection=none", HERE / "scheduler.cpp"], [HERE])
-    # PyDLL keeps the GIL, so that Python threads take turns at the one set of fibers.
-    run_grid = ctypes.PyDLL(path, mode=ctypes.RTLD_GLOBAL).run_grid
-    run_grid.argtypes = [ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint, ctypes.c_void_p, ctypes.c_bool]
-    run_grid.restype = ctypes.c_char_p
-    return run_grid
-
-
-@functools.cache
-def load_kernel(source, kernel, tuning, sources):
-    """Compiles for the host the very text that NVRTC gets."""
-    scheduler()
-    text = f"{compiler.program_text(source, tuning)}EMULATOR_EXPORT({kernel})\n"
-    options = [*LIBRARY, "-O1", "-fvisibility=hidden", *(SANITIZERS if UNDER_ASAN else [])]
-    options += ["-include", HERE / "device.h", f"-I{sources}", "-xc++", "-"]
-    library = native.build(
-        options, [HERE, *(sources / part for part in ("core", "cuda", "guard"))], text=text
-    )
-    return ctypes.addressof(ctypes.c_char.in_dll(ctypes.CDLL(library), "kernel"))
-
-
-def plant(name, file, right, wrong):
-    """A copy of the sources with one change. Its place is fixed, so that what it compiles to is kept."""
-    copy = native.BUILT / "planted" / name
-    for part in ("core", "cuda", "guard"):
-        shutil.copytree(compiler.SOURCES / part, copy / part, dirs_exist_ok=True)
-    text, changes = re.subn(right, wrong, (copy / "cuda" / file).read_text())
-    assert changes == 1, f"{file} has changed, and this fault needs planting anew"
-    (copy / "cuda" / file).write_text(text)
-    return copy
-
-
-class Contexts(threading.local):
-    depth = 0
-
-
-class Driver:
-    """The calls of cuda.bindings.driver that a launch makes. Each returns a status and then its results."""
-
-    def __init__(self, reverse):
-        self.reverse = reverse
-        self.contexts = Contexts()
-        self.capturing = False
-
-    def cuDeviceGet(self, index):
-        return SUCCESS, index
-
-    def cuDevicePrimaryCtxRetain(self, device):
-        return SUCCESS, "context"
-
-    def cuCtxPushCurrent(self, context):
-        self.contexts.depth += 1
-        return (SUCCESS,)
-
-    def cuCtxPopCurrent(self):
-        assert self.contexts.depth > 0, "popped the caller's context"
-        self.contexts.depth -= 1
-        return SUCCESS, "context"
-
-    def cuStreamIsCapturing(self, stream):
-        return SUCCESS, self.capturing
-
-    def cuLaunchKernel(self, kernel, blocks, gy, gz, threads, by, bz, shared, stream, parameters, extra):
-        assert self.contexts.depth > 0, "launched with no context"
-        assert (gy, gz, by, bz, shared, extra) == (1, 1, 1, 1, 0, 0), "not emulated"
-        if fault := scheduler()(kernel, blocks, threads, parameters, self.reverse):
-            raise KernelFault(fault.decode())
-        return (SUCCESS,)
+class CurrentStream(threading.local):
+    handle = 0
 
 
 class EmulatedDevice(TorchDevice):
@@ -113,38 +31,78 @@ class EmulatedDevice(TorchDevice):
 
     def __init__(self, reverse=False, tuning=None, sources=compiler.SOURCES):
         super().__init__(0, tuning)
-        self.sources = sources
+        self.reverse, self.sources = reverse, sources
         self._device = torch.device("cpu")
-        self._driver = Driver(reverse)
-        self._early_start = []  # kernels run one after another here
+        self._current = CurrentStream()
+        self._built = {}
+        self._kept = []
+        self.driver = Driver(self._built.__getitem__)
         self.forget()
 
+    # For tests.
+
     def forget(self):
-        self.launches = []  # the names of the kernels
-        self.reads = 0  # times that the host would have waited
+        self.driver.launches.clear()
+        self.driver.calls.clear()
+        self.allocations = 0
+
+    @property
+    def launches(self):
+        """The names of the kernels that were launched or captured."""
+        return list(self.driver.launches)
 
     def kernels(self):
         """The launches, without their template arguments."""
         return [name.partition("<")[0] for name in self.launches]
 
+    @property
+    def reads(self):
+        """How often the host has waited."""
+        return self.driver.calls["cuStreamSynchronize"] + self.driver.calls["cuCtxSynchronize"]
+
+    @contextlib.contextmanager
+    def on_stream(self, handle):
+        before, self._current.handle = self._current.handle, handle
+        try:
+            yield self.driver.stream(handle)
+        finally:
+            self._current.handle = before
+
+    @contextlib.contextmanager
+    def capture(self):
+        """Gives a graph, which keeps the launches made inside for its `replay()`. Torch's own run at once."""
+        with self.on_stream(CAPTURE_STREAM), self.driver.capture(CAPTURE_STREAM) as graph:
+            yield graph
+
+    # In place of torch's CUDA side, NVRTC and libcuda.
+
     def stream(self):
-        return 0
+        return self._current.handle
 
     def empty(self, *shape):
         array, address = super().empty(*shape)
         ctypes.memset(address, POISON, array.nbytes)
+        self.allocations += 1
+        if self.driver.lazy:  # the host's allocator knows nothing of work that is still queued
+            self._kept.append(array)
         return array, address
 
-    def read(self, array, stream):
-        self.reads += 1
-        return super().read(array, stream)
+    def keep_for_graph(self, array):
+        self.driver.stream(self.stream()).graph.arrays.append(array)
 
-    def load(self, source, kernel):
-        return load_kernel(source, kernel, self.tuning, self.sources)
+    def before_wait(self):
+        pass
 
-    def launch(self, launches, stream):
-        self.launches += [kernel for _, kernel, *_ in launches]
-        return super().launch(launches, stream)
+    def compile(self, source, kernel):
+        return compiler.Compiled(b"\x7fELF", self.build(source, kernel, kernel.encode()))
+
+    def build(self, source, kernel, symbol):
+        address = build_kernel(source, kernel, self.tuning, self.sources)
+        self._built[symbol] = Kernel(kernel, address, self.reverse)
+        return symbol
+
+    def find_driver(self):
+        return self.driver.entry
 
 
 @functools.cache
@@ -158,5 +116,10 @@ def serving(device, checks_itself=True, may_fall_back=False):
     backend = backend_of(device, checks_itself)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(chosen, "cpu", backend)
-        yield device
+        try:
+            yield device
+        finally:
+            errors, device.driver.errors = device.driver.errors, []
+            if errors:
+                raise errors[0]
     assert may_fall_back or backend.name == "cuda", "the emulated backend fell back"

@@ -12,7 +12,8 @@ struct Position {
 };
 
 struct Kernel {
-  void (*run)(void** parameters);
+  unsigned long argument_bytes;
+  void (*run)(const void* argument);
   void (*poison_shared_memory)();
 };
 

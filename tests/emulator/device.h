@@ -47,6 +47,10 @@ T atomicAdd(T* address, T value) {
   return std::exchange(*address, *address + value);
 }
 
+inline unsigned atomicInc(unsigned* address, unsigned most) {
+  return std::exchange(*address, *address >= most ? 0 : *address + 1);
+}
+
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
@@ -77,19 +81,17 @@ inline void poison_shared_memory() {
   range = kept;
 }
 
-// As in cuLaunchKernel, each parameter arrives as a pointer to its bytes.
-template <class... Parameters, size_t... kIndex>
-void call(void (*kernel)(Parameters...), void** parameters, std::index_sequence<kIndex...>) {
-  kernel(*static_cast<Parameters*>(parameters[kIndex])...);
-}
+template <class Argument>
+Argument argument_of(void (*kernel)(Argument));
 
-template <class... Parameters>
-void call(void (*kernel)(Parameters...), void** parameters) {
-  call(kernel, parameters, std::index_sequence_for<Parameters...>());
+template <auto kKernel, class Argument = decltype(argument_of(kKernel))>
+constexpr Kernel export_kernel() {
+  return {sizeof(Argument), [](const void* bytes) { kKernel(*static_cast<const Argument*>(bytes)); },
+          poison_shared_memory};
 }
 
 }  // namespace emulator
 
-#define EMULATOR_EXPORT(...)                                                       \
-  extern "C" __attribute__((visibility("default"))) const emulator::Kernel kernel{ \
-      [](void** parameters) { emulator::call(__VA_ARGS__, parameters); }, emulator::poison_shared_memory};
+#define EMULATOR_EXPORT(symbol, ...)                                                \
+  extern "C" __attribute__((visibility("default"))) const emulator::Kernel symbol = \
+      emulator::export_kernel<__VA_ARGS__>();

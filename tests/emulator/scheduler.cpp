@@ -34,7 +34,7 @@ Thread* running;
 Context scheduler;
 struct {
   const Kernel* kernel;
-  void** parameters;
+  const void* argument;
   bool reverse;
 } launch;
 
@@ -54,7 +54,7 @@ void wait(decltype(Thread::state) state) {
 // Each block jumps back to `start`, so this frame serves for ever.
 void fiber() {
   if (__builtin_setjmp(running->start) == 0) jump(scheduler);
-  launch.kernel->run(launch.parameters);
+  launch.kernel->run(launch.argument);
   wait(Thread::kDone);
 }
 
@@ -132,12 +132,11 @@ unsigned long long shuffle(unsigned mask, unsigned long long value, unsigned sou
   return running->received;
 }
 
-extern "C" const char* run_grid(const Kernel* kernel, unsigned blocks, unsigned size, void** parameters,
+extern "C" const char* run_grid(const Kernel* kernel, unsigned blocks, unsigned size, const void* argument,
                                 bool reverse) {
   static const bool created = create_fibers();
   if (!created) return "no memory for the fibers' stacks";
-  if (blocks == 0 || blocks >= 1u << 31 || size == 0 || size > kMostThreads) return "invalid launch size";
-  launch = {kernel, parameters, reverse};
+  launch = {kernel, argument, reverse};
   for (unsigned turn = 0; turn < blocks; ++turn) {
     position = {{0, 0, 0}, {in_order(turn, blocks), 0, 0}, {size, 1, 1}, {blocks, 1, 1}};
     if (const char* fault = run_block(size)) return fault;

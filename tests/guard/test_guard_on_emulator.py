@@ -21,19 +21,20 @@ def gpt2_in_miniature():
 
 
 @pytest.mark.parametrize("options", [{}, {"max_norm": 1.0, "skip_norm": "auto", "on_nonfinite": "zero"}])
-def test_clean_step_over_148_gradients_takes_four_launches_and_reads_nothing_back(emulator, options):
+def test_clean_step_over_148_gradients_takes_three_launches_and_reads_nothing_back(emulator, options):
     model, guard = guarded(gpt2_in_miniature(), wait=False, **options)
     assert len(model) == 148
     for _ in range(3):
         emulator.forget()
         guard.watch(loss=torch.tensor(1.0))
         guard.step()
-    assert (emulator.kernels(), emulator.reads) == (["scan", "finish", "judge_step", "scale"], 0)
+    assert (emulator.kernels(), emulator.reads) == (["scan", "judge_step", "scale"], 0)
 
 
 def test_bad_step_is_named_without_reading_anything_back(emulator, caplog):
     model, guard = guarded(wait=False)
-    train_step(model, guard)
+    for _ in range(2):  # the first use of each kernel waits for its check
+        train_step(model, guard)
     emulator.forget()
     for fault in ("input", None, None, None):
         train_step(model, guard, fault=fault)
@@ -49,21 +50,19 @@ def test_clean_step_that_waits_reads_each_gradient_once_and_waits_once(emulator)
         emulator.forget()
         guard.step()
     assert guard.last.stats.finite and guard.last.norm > 0
-    assert (emulator.kernels(), emulator.reads) == (["scan", "finish"] * 2, 1)  # gradients, then buffers
+    assert (emulator.kernels(), emulator.reads) == (["scan"] * 2, 1)  # gradients, then buffers
 
 
 def capture(guard, emulator):
     """Stands in for a CUDA graph: keeps the launches of one step, and returns what runs them again."""
-    kept, launches = [], []
-    with pytest.MonkeyPatch.context() as patch:
+    kept = []
+    with pytest.MonkeyPatch.context() as patch, emulator.capture() as graph:
         patch.setattr(DeferringSupervisor, "_is_capturing", lambda self: True)
-        patch.setattr(emulator, "launch", lambda more, stream: launches.extend(more) or True)
-        patch.setattr(emulator, "keep_for_graph", lambda *arrays: kept.extend(arrays))
         patch.setattr(guard.inner, "step", lambda: kept.append(guard.inner.found_inf))
         guard.step()
 
     def replay():
-        emulator.launch(launches, 0)
+        graph.replay()
         guard.inner.found_inf = kept[-1]
         guard.inner.step()
         del guard.inner.found_inf

@@ -7,7 +7,7 @@ On the host that is bytes.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -16,20 +16,18 @@ from gradsan._native import Batch
 Repair = tuple[float | None, float | None, float | None]  # for NaN, +Inf and -Inf
 
 
-class DeviceLedger(ABC):
+class DeviceLedger(Protocol):
     """A ledger that a device may still be writing."""
 
-    entries: int
+    @property
+    def entries(self) -> int: ...
 
-    @abstractmethod
     def read(self) -> bytes:
         """Waits for it."""
 
     def read_total(self) -> bytes:
         """Like `read`, but may leave out the entries."""
-        return self.read()
 
-    @abstractmethod
     def figures(self) -> Any:
         """The rows of Stats.tensor, without waiting."""
 
@@ -37,6 +35,7 @@ class DeviceLedger(ABC):
 class DeviceClip(NamedTuple):
     norm: torch.Tensor
     factor: torch.Tensor
+    ledger: DeviceLedger  # `factor` lies in its memory, which the next scan may get once it is gone
 
 
 class Backend(ABC):

@@ -25,7 +25,8 @@ _OPTIONAL = {
 _REPEATS = 50_001  # enough values for several chunks, with a ragged end
 _MENDS = {
     "cpu": "Try GRADSAN_CPU_LEVEL=baseline, which avoids the wider instruction sets, and reinstall gradsan.",
-    "cuda": "Install gradsan's `cuda` extra, and see that nvidia-smi shows a driver as new as torch's CUDA.",
+    "cuda": "See that nvidia-smi shows a driver as new as torch's CUDA, and install gradsan's `cuda` extra, "
+    "or `cuda12` if the driver is for CUDA 12.",
     "portable": "These are torch's own operations: try another release of torch.",
 }
 
@@ -121,7 +122,11 @@ def _check_answers(place: Place, format_name: str) -> None:
     expect("the count of NaN", found.nan, _REPEATS)
     expect("the norm", found.norm, 5 * math.sqrt(_REPEATS))
     expect("the norm after a repair", scan(values).norm, 13 * math.sqrt(_REPEATS))
-    if format_name == "float32" and isinstance(values, torch.Tensor):
+    if format_name != "float32":
+        return
+    # On a GPU, many arrays take another kernel, and their results another way to the host.
+    expect("the last of many norms", scan([values[:3]] * 300)[-1].norm, 13.0)
+    if isinstance(values, torch.Tensor):
         weight = torch.zeros_like(values, requires_grad=True)
         weight.grad = values
         clip_grad_norm_(weight, 1.0)

@@ -6,33 +6,15 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gradsan._native import CudaError
+
 _PACKAGE = Path(__file__).parents[2]
 # Installed, the sources lie in the package; in a checkout, where they were written.
 SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parents[1] / "csrc"
 
 
-class CudaError(RuntimeError):
-    """A call to NVRTC or to the driver failed."""
-
-
-class ContextLostError(RuntimeError):
-    """A kernel has faulted, after which nothing runs on the device, torch's operations included."""
-
-
-_FAULTS = (
-    "ILLEGAL",
-    "MISALIGNED",
-    "LAUNCH_FAILED",
-    "LAUNCH_TIMEOUT",
-    "ASSERT",
-    "HARDWARE",
-    "ECC",
-    "INVALID_PC",
-)
-
-
 class Tuning(NamedTuple):
-    """The shape of a block's work; see csrc/cuda/tile.cuh. docs/performance.md has the measurements."""
+    """The shape of a block's work; see kernels/tile.cuh. docs/performance.md has the measurements."""
 
     threads: int = 256
     packs: int = 8  # 16-byte loads that a thread has in flight
@@ -50,22 +32,37 @@ class Compiled(NamedTuple):
 
 
 def checked(call: Any, *arguments: Any) -> Any:
-    """Calls a function of cuda.bindings, all of which return a status and then their result."""
+    """Calls a function of NVRTC's bindings, all of which return a status and then their result."""
     try:
         status, *results = call(*arguments)
     except RuntimeError as error:  # the library behind the call was not found
         raise CudaError(f"{call.__name__} failed: {error}") from None
     if status:
-        kind = ContextLostError if any(fault in status.name for fault in _FAULTS) else CudaError
-        raise kind(f"{call.__name__} failed with {status.name}")
+        raise CudaError(f"{call.__name__} failed with {status.name}")
     return results[0] if results else None
+
+
+def check_versions(driver: int, capability: int) -> None:
+    """Says why a kernel could not load, more clearly than the driver would. `driver` is 12010 for 12.1."""
+    from cuda.bindings import nvrtc
+
+    # Both limits come from the size of the kernels' arguments.
+    if capability < 70:
+        raise CudaError(f"they need compute capability 7.0 or later, and this card has {capability / 10}")
+    major, minor = driver // 1000, driver % 1000 // 10
+    if (major, minor) < (12, 1):
+        raise CudaError(f"they need a driver for CUDA 12.1 or later, and this one is for {major}.{minor}")
+    if (compiler := checked(nvrtc.nvrtcVersion)) > major:
+        raise CudaError(
+            f"a driver for CUDA {major}.{minor} cannot load what NVRTC {compiler} makes; "
+            f"install gradsan's `cuda{major}` extra"
+        )
 
 
 def program_text(source: str, tuning: Tuning) -> str:
     constants = ", ".join(f"k{name.title()} = {value}" for name, value in tuning._asdict().items())
-    return (
-        f'[[maybe_unused]] constexpr int {constants};\n#include "cuda/{source}"\nusing namespace gradsan;\n'
-    )
+    include = f'#include "cuda/kernels/{source}"'
+    return f"[[maybe_unused]] constexpr int {constants};\n{include}\nusing namespace gradsan;\n"
 
 
 def compile_kernel(source: str, kernel: str, capability: int, tuning: Tuning) -> Compiled:
@@ -76,7 +73,8 @@ def compile_kernel(source: str, kernel: str, capability: int, tuning: Tuning) ->
     known = checked(nvrtc.nvrtcGetSupportedArchs)
     fitting = [arch for arch in known if arch // 10 == capability // 10 and arch <= capability]
     if not fitting:
-        raise CudaError(f"this NVRTC cannot compile for sm_{capability}")
+        hint = "; install gradsan's `cuda12` extra" if capability < min(known) else ""
+        raise CudaError(f"this NVRTC cannot compile for sm_{capability}{hint}")
     options = [b"--std=c++17", b"--gpu-architecture=sm_%d" % max(fitting), b"-I" + os.fsencode(SOURCES)]
     options += [b"--device-as-default-execution-space", b"--generate-line-info"]
 

@@ -1,163 +1,118 @@
-"""The lines that only a GPU can run: the driver, and the streams and memory of torch and of CuPy."""
+"""What the native runtime needs from Python: the driver, compiled kernels, and the array library."""
 
 from __future__ import annotations
 
 import ctypes
-import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from gradsan.arrays import bytes_of
-from gradsan.backends.cuda.compiler import Tuning, checked, compile_kernel
+from gradsan._native import CudaError, CudaRuntime
+from gradsan.backends.cuda.compiler import Compiled, Tuning, check_versions, compile_kernel
+from gradsan.compat.cuda_state import current_stream, sync_debug_mode
 
-Launch = tuple[str, str, int, int, bytes]  # source file, kernel, blocks, threads, the kernel's one argument
+DRIVER_LIBRARY = "libcuda.so.1"
 
 
 class Device(ABC):
-    """One GPU as one array library uses it."""
+    """One GPU as one array library uses it. Making one touches neither the driver nor NVRTC."""
 
     def __init__(self, index: int, tuning: Tuning | None = None) -> None:
         self.index = index
         self.tuning = tuning or Tuning()
-        self._functions: dict[str, Any] = {}
+        self.runtime = CudaRuntime(self, self.tuning.threads, self.tuning.chunk_bytes)
+        self._functions: dict[str, int] = {}
 
     @abstractmethod
     def stream(self) -> Any:
-        """The library's current stream, in whatever form `handle` and `read` take it."""
-
-    @abstractmethod
-    def handle(self, stream: Any) -> int:
-        """The driver's name for a stream."""
+        """The library's current stream: its handle, or an object that has it as `ptr`."""
 
     @abstractmethod
     def empty(self, *shape: int) -> tuple[Any, int]:
-        """A float64 array from the library's allocator, and its address."""
+        """A float64 array from the library's allocator, for the current stream, and its address."""
 
     @abstractmethod
     def upload(self, data: bytes) -> tuple[Any, int]:
         """An array that holds these bytes, and its address."""
 
     @abstractmethod
-    def read(self, array: Any, stream: Any) -> bytes:
-        """The bytes of an array, once `stream` has finished with it."""
+    def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor lies here, and is in order on the stream that `stream` gives."""
 
     @abstractmethod
-    def keep_for_graph(self, *arrays: Any) -> None:
+    def keep_for_graph(self, array: Any) -> None:
         """Sees that memory which a captured launch uses is not given to anyone else."""
 
-    def load(self, source: str, kernel: str) -> Any:
+    @abstractmethod
+    def free_cache(self) -> None:
+        """Returns to the driver the memory that the library holds in reserve."""
+
+    @abstractmethod
+    def before_wait(self) -> None:
+        """Called whenever the host is about to wait for the device."""
+
+    def load(self, source: str, kernel: str) -> int:
+        """The driver's handle of a kernel in csrc/cuda/kernels."""
         if kernel not in self._functions:
-            driver = self._driver
-            cubin, symbol = compile_kernel(source, kernel, self._capability(), self.tuning)
-            checked(driver.cuCtxPushCurrent, self._context)
+            self.runtime.connect(self.find_driver(), self.index)
+            compiled = self.compile(source, kernel)
             try:
-                module = checked(driver.cuModuleLoadData, cubin)
-                self._functions[kernel] = checked(driver.cuModuleGetFunction, module, symbol)
-            finally:
-                checked(driver.cuCtxPopCurrent)
+                function = self.runtime.load(*compiled)
+            except torch.OutOfMemoryError:
+                if self.runtime.is_capturing():  # freeing memory would ruin the capture
+                    raise
+                self.free_cache()
+                function = self.runtime.load(*compiled)
+            self._functions[kernel] = function
         return self._functions[kernel]
 
-    def launch(self, launches: Sequence[Launch], stream: Any) -> bool:
-        """Returns whether the launches were captured in a graph rather than run."""
-        driver, handle = self._driver, self.handle(stream)
-        # A fresh thread has no context, and another device's may be the current one.
-        checked(driver.cuCtxPushCurrent, self._context)
+    def compile(self, source: str, kernel: str) -> Compiled:
+        check_versions(self.runtime.driver_version, self.runtime.capability)
+        return compile_kernel(source, kernel, self.runtime.capability, self.tuning)
+
+    def find_driver(self) -> int:
+        """The address of the one function through which the runtime finds all others."""
         try:
-            captured = bool(checked(driver.cuStreamIsCapturing, handle))
-            for source, kernel, blocks, threads, argument in launches:
-                arguments = ctypes.c_char_p(argument)  # its address is that of an array of one pointer
-                function, address = self.load(source, kernel), ctypes.addressof(arguments)
-                # Older drivers cannot capture an early start.
-                if source == "finish.cu" and self._early_start and not captured:
-                    checked(
-                        driver.cuLaunchKernelEx,
-                        self._early_config(blocks, threads, handle),
-                        function,
-                        address,
-                        0,
-                    )
-                else:
-                    checked(
-                        driver.cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, 0, handle, address, 0
-                    )
-            return captured
-        finally:
-            checked(driver.cuCtxPopCurrent)
-
-    def is_capturing(self) -> bool:
-        return self.launch((), self.stream())
-
-    @functools.cached_property
-    def _driver(self) -> Any:
-        from cuda.bindings import driver
-
-        checked(driver.cuInit, 0)
-        return driver
-
-    @functools.cached_property
-    def _context(self) -> Any:
-        return checked(self._driver.cuDevicePrimaryCtxRetain, checked(self._driver.cuDeviceGet, self.index))
-
-    @functools.cached_property
-    def _early_start(self) -> list[Any]:
-        """The attributes, where the card has them, that let a kernel start before the one ahead has ended."""
-        if self._capability() < 90:
-            return []
-        attribute, kinds = self._driver.CUlaunchAttribute(), self._driver.CUlaunchAttributeID
-        attribute.id = kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        attribute.value.programmaticStreamSerializationAllowed = 1
-        return [attribute]
-
-    def _early_config(self, blocks: int, threads: int, handle: int) -> Any:
-        config = self._driver.CUlaunchConfig()
-        config.gridDimX, config.blockDimX, config.hStream = blocks, threads, handle
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.attrs, config.numAttrs = self._early_start, 1
-        return config
-
-    def _capability(self) -> int:
-        driver = self._driver
-        device, attribute = checked(driver.cuDeviceGet, self.index), driver.CUdevice_attribute
-        major = checked(
-            driver.cuDeviceGetAttribute, attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device
-        )
-        minor = checked(
-            driver.cuDeviceGetAttribute, attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device
-        )
-        return int(10 * major + minor)
+            function = ctypes.CDLL(DRIVER_LIBRARY).cuGetProcAddress_v2
+        except (OSError, AttributeError) as error:
+            raise CudaError(f"there is no driver for CUDA 12.1 or later ({error})") from None
+        return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 class TorchDevice(Device):
-    @functools.cached_property
-    def _device(self) -> torch.device:
-        return torch.device("cuda", self.index)
+    def __init__(self, index: int, tuning: Tuning | None = None) -> None:
+        super().__init__(index, tuning)
+        self._device = torch.device("cuda", index)
+
+    def __str__(self) -> str:
+        return str(self._device)
 
     def stream(self) -> int:
-        # The call that compiled models make; current_stream() takes microseconds. Torch destroys no stream.
-        return int(torch._C._cuda_getCurrentRawStream(self.index))
-
-    def handle(self, stream: int) -> int:
-        return stream
+        return current_stream(self.index)
 
     def empty(self, *shape: int) -> tuple[torch.Tensor, int]:
-        array = torch.empty(*shape, dtype=torch.float64, device=self._device)
+        with torch.inference_mode(False):  # a later call, in another mode, may hand it out as Stats.tensor
+            array = torch.empty(*shape, dtype=torch.float64, device=self._device)
         return array, array.data_ptr()
 
     def upload(self, data: bytes) -> tuple[torch.Tensor, int]:
         array = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self._device)
         return array, array.data_ptr()
 
-    def read(self, array: torch.Tensor, stream: int) -> bytes:
-        if stream != self.stream():
-            launched_on = torch.cuda.ExternalStream(stream, self._device) if stream else None
-            (launched_on or torch.cuda.default_stream(self._device)).synchronize()
-        return bytes_of(array)
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return tensor.device == self._device
 
-    def keep_for_graph(self, *arrays: Any) -> None:
+    def keep_for_graph(self, array: Any) -> None:
         """Torch gives each graph a pool of its own."""
+
+    def free_cache(self) -> None:
+        torch.cuda.empty_cache()
+
+    def before_wait(self) -> None:
+        # Whoever hunts for waits with set_sync_debug_mode should find ours, and torch reports only its own.
+        if sync_debug_mode():
+            torch.cuda.current_stream(self._device).synchronize()
 
 
 class CupyDevice(Device):
@@ -168,11 +123,11 @@ class CupyDevice(Device):
         self._cupy = cupy
         self._kept: list[Any] = []
 
+    def __str__(self) -> str:
+        return f"cupy:{self.index}"
+
     def stream(self) -> Any:
         return self._cupy.cuda.get_current_stream(self.index)
-
-    def handle(self, stream: Any) -> int:
-        return int(stream.ptr)
 
     def empty(self, *shape: int) -> tuple[Any, int]:
         with self._cupy.cuda.Device(self.index):
@@ -184,8 +139,15 @@ class CupyDevice(Device):
             array = self._cupy.frombuffer(data, "uint8")
         return array, array.data.ptr
 
-    def read(self, array: Any, stream: Any) -> bytes:
-        return bytes(array.get(stream=stream).tobytes())
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return False
 
-    def keep_for_graph(self, *arrays: Any) -> None:
-        self._kept += arrays  # CuPy's pool knows nothing of graphs, and does not say when one is destroyed
+    def keep_for_graph(self, array: Any) -> None:
+        self._kept.append(array)  # CuPy's pool knows nothing of graphs, and does not say when one is gone
+
+    def free_cache(self) -> None:
+        with self._cupy.cuda.Device(self.index):
+            self._cupy.get_default_memory_pool().free_all_blocks()
+
+    def before_wait(self) -> None:
+        pass

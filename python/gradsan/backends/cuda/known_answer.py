@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from gradsan import _native
+from gradsan._native import CudaError, CudaKernel
 from gradsan.arrays import StandIn, bytes_of, collect
-from gradsan.backends.base import Backend, Repair
-from gradsan.backends.cuda.compiler import CudaError
+from gradsan.backends.base import Repair
 from gradsan.backends.cuda.device import Device
 
 # Exact in every format, halved too.
@@ -34,10 +34,12 @@ def _waiting_allowed() -> Iterator[None]:
 
 
 @_waiting_allowed()
-def check_known_answer(
-    backend: Backend, device: Device, format_name: str, detail: bool, scaling: bool
-) -> None:
-    """Scans, repairs and scales arrays that are long, short, unaligned, stepped and all NaN."""
+def check_known_answer(device: Device, kernel: CudaKernel) -> None:
+    """Scans, repairs and scales arrays that are long, short, unaligned, stepped and all NaN.
+
+    It takes the path of any other call, so it also tries the runtime on this driver.
+    """
+    runtime, format_name, detail = device.runtime, kernel.format, kernel.detail
     dtype = getattr(torch, format_name)
     size, found = dtype.itemsize, Counter[float]()
 
@@ -57,13 +59,21 @@ def check_known_answer(
         upload(_PATTERN, two_tiles // len(_PATTERN), step=2),
         upload([math.nan], two_tiles + 1),
     ]
-    batch, nan = collect(arrays, write=True), found.pop(math.nan)
+    padding = [None] * (kernel.fewest_entries - len(arrays))
+    batch, nan = collect([*padding, *arrays], write=True), found.pop(math.nan)
+
+    def load(needed: CudaKernel) -> int:
+        return device.load(needed.source, needed.name)
 
     def expect(repair: Repair | None, nan: int, finite: dict[float, int]) -> None:
-        ledger = backend.scan(batch, 0, detail, repair)
-        assert not isinstance(ledger, bytes)
+        ledger = runtime.scan(batch, 0, detail, repair, load)
+        assert ledger is not None
+        # Both ways to the host: the kernel's own writes, and a copy of what it left on the device.
+        mailed, copied = runtime.read([ledger], [(ledger.address, (len(batch) + 1) * _native.RECORD_BYTES)])
+        if mailed != copied:
+            raise CudaError("the known-answer check gave the host other results than the device")
         right = _figures(nan, finite, detail)
-        given = [_native.figure(ledger.read(), -1, column) for column in range(len(right))]
+        given = [_native.figure(mailed, -1, column) for column in range(len(right))]
         if not all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(given, right, strict=True)):
             raise CudaError(f"the known-answer check in {format_name} gave {given}, not {right}")
 
@@ -72,8 +82,8 @@ def check_known_answer(
     repaired = {**found, _REPLACEMENT: nan}
     expect((_REPLACEMENT, None, None), nan, found)
     expect(None, 0, repaired)
-    if scaling:
-        backend.scale(batch, 0, 0.5)
+    if kernel.scales:
+        runtime.scale(batch, 0, 0.5, 0, load)
         expect(None, 0, {value / 2: times for value, times in repaired.items()})
 
 

@@ -1,6 +1,6 @@
-// The first stage of a scan: each block reads a chunk once, repairs it, and leaves one partial result.
-#include "cuda/careful.cuh"
-#include "cuda/reduce.cuh"
+// Each block reads a chunk of an array once and repairs it. finish.cuh merges what the blocks found.
+#include "cuda/kernels/careful.cuh"
+#include "cuda/kernels/finish.cuh"
 
 namespace gradsan {
 
@@ -57,20 +57,12 @@ GRADSAN_SHARED void merge(Tally<F>& into, Tally<F> other) {
   into.squares += other.squares;
 }
 
-// Enough blocks on each multiprocessor to keep memory busy; `detail` needs the registers more.
-template <class F, class Result>
-constexpr int kBlocksAtOnce = !kHasDetail<Result> ? kResident
-                              : F::kWidth < 64    ? 512 / kThreads
-                                                  : 1;
-
-template <class F, class Result>
-__global__ void __launch_bounds__(kThreads, kBlocksAtOnce<F, Result>)
-    scan(const __grid_constant__ ScanArgs args) {
+// The whole block calls this, and thread 0 gets the answer.
+template <class Result, class F>
+GRADSAN_SHARED Result scan_chunk(const Chunk<F>& chunk, const Fill& fill) {
   constexpr bool kDetail = kHasDetail<Result>;
   // Zeros add nothing to Sums. They would to a Record, so there the padding is NaN, and is uncounted below.
   constexpr typename F::Word kPadding = kDetail ? F::kOnes : 0;
-  const Chunk<F> chunk(args.table, blockIdx.x);
-  const Span& span = chunk.array.span();
 
   Tally<F> tally;
   Moments<F> moments;     // of the same tiles
@@ -91,7 +83,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksAtOnce<F, Result>)
       merge(result, measure<Record>(tile, Triage<F>(tile)));
     } else {
       ++tally.suspects;
-      hopeless = measure_and_repair(chunk.array, chunk.begin + offset, tile, args.fill, result);
+      hopeless = measure_and_repair(chunk.array, chunk.begin + offset, tile, fill, result);
     }
     offset += Tile<F>::kStep;
   }
@@ -106,18 +98,27 @@ __global__ void __launch_bounds__(kThreads, kBlocksAtOnce<F, Result>)
     merge(result, tally.sums(0));
   }
   result = merge_warps(result);
-  if (threadIdx.x != 0) return;
   if (kDetail) result.nan -= result.numel - chunk.size;
   result.numel = chunk.size;
-  result.repeat(span.repeats);
+  result.repeat(chunk.array.span().repeats);
+  return result;
+}
 
-  const u32 partial = u32(args.first_partial) + blockIdx.x;
-  static_cast<Aligned<Result>*>(args.scratch.partials)[partial] = {result};
-  if (chunk.begin + chunk.size == span.count) {
-    const u32 earlier = u32(chunk.begin / chunk.kValues);
-    args.scratch.extents[span.row] = {partial - earlier, earlier + 1};
-  }
-  if (partial == 0) *args.scratch.rows_done = 0;
+// Enough blocks on each multiprocessor to keep memory busy; `detail` needs the registers more.
+template <class F, class Result>
+constexpr int kBlocksAtOnce = !kHasDetail<Result> ? kResident
+                              : F::kWidth < 64    ? 512 / kThreads
+                                                  : 1;
+
+template <class F, class Result, class Table>
+__global__ void __launch_bounds__(kThreads, kBlocksAtOnce<F, Result>)
+    scan(const __grid_constant__ ScanArgs<Table> args) {
+  const Chunk<F> chunk(args.table, blockIdx.x);
+  // The hot loop has no register to spare for this. The barrier that ends scan_chunk shows it to all threads.
+  __shared__ u32 slot;
+  if (threadIdx.x == 0) slot = chunk.slot;
+  const Result result = scan_chunk<Result>(chunk, args.fill);
+  finish(result, Part::of(args.table, slot), args.outputs);
 }
 
 }  // namespace gradsan

@@ -1,7 +1,7 @@
 // What a scan does with a tile that holds bad, huge or tiny values.
 #pragma once
 
-#include "cuda/moments.cuh"
+#include "cuda/kernels/moments.cuh"
 
 namespace gradsan {
 

@@ -5,7 +5,7 @@
 // Tuning.
 #pragma once
 
-#include "cuda/array.cuh"
+#include "cuda/kernels/array.cuh"
 
 namespace gradsan {
 
@@ -36,6 +36,7 @@ class Chunk {
   static constexpr int kRoundStep = kTilesPerRound * Tile<F>::kStep, kValues = kRounds * kRoundStep;
   static_assert(kPacks % Tile<F>::kPackCount == 0);
 
+  template <class Table>
   GRADSAN_SHARED Chunk(const Table& table, u32 number) : Chunk(table, number, slot_of(table, number)) {}
 
   static GRADSAN_SHARED int first_offset() { return threadIdx.x * Tile<F>::kPerPack; }
@@ -55,13 +56,16 @@ class Chunk {
     return tile_at(offset, [&](i64 index) { return array.load(index, padding); });
   }
 
+  const u32 slot;  // of its array in the table
   const Array<F> array;
   const i64 begin;
   const int size;
 
  private:
+  template <class Table>
   GRADSAN_SHARED Chunk(const Table& table, u32 number, u32 slot)
-      : array(table, slot),
+      : slot(slot),
+        array(table.spans[slot], table.axes),
         begin(i64(number - table.first_chunk[slot]) * kValues),
         size(int(smaller<i64>(kValues, array.span().count - begin))),
         packed_size_(array.is_packed() ? size : 0) {}
@@ -78,6 +82,7 @@ class Chunk {
     return tile;
   }
 
+  template <class Table>
   static GRADSAN_SHARED u32 slot_of(const Table& table, u32 number) {
     u32 low = 0, high = table.size;
     while (high - low > 1) {

@@ -1,7 +1,7 @@
 // What `detail` adds, for the tiles of one thread that share a tier. Only the last step takes float64.
 #pragma once
 
-#include "cuda/tile.cuh"
+#include "cuda/kernels/tile.cuh"
 
 namespace gradsan {
 

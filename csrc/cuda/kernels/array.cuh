@@ -1,7 +1,7 @@
 // How a thread moves 16 bytes between its registers and an array of any layout.
 #pragma once
 
-#include "cuda/table.h"
+#include "cuda/kernels/arguments.h"
 
 namespace gradsan {
 
@@ -40,9 +40,9 @@ class Array {
   static constexpr int kValues = Pack<F>::kValues;
 
  public:
-  GRADSAN_SHARED Array(const Table& table, u32 slot) : table_(table), slot_(slot) {}
+  GRADSAN_SHARED Array(const Span& span, const Axis* axes) : span_(span), axes_(axes) {}
 
-  GRADSAN_SHARED const Span& span() const { return table_.spans[slot_]; }
+  GRADSAN_SHARED const Span& span() const { return span_; }
 
   // Whether pack_at serves, for the packs that lie wholly inside.
   GRADSAN_SHARED bool is_packed() const {
@@ -102,7 +102,7 @@ class Array {
     i64 length;
   };
 
-  GRADSAN_SHARED const Axis& axis(int a) const { return table_.axes[span().first_axis + a]; }
+  GRADSAN_SHARED const Axis& axis(int a) const { return axes_[span().first_axis + a]; }
   GRADSAN_SHARED i64 step() const { return span().rank == 0 ? i64(sizeof(Bits)) : axis(0).stride; }
 
   GRADSAN_SHARED Run locate(i64 index) const {
@@ -143,8 +143,8 @@ class Array {
     return bits ^ sign_flip<Bits>(span().signs, index);
   }
 
-  const Table& table_;
-  const u32 slot_;
+  const Span& span_;
+  const Axis* const axes_;  // of the whole table
 };
 
 }  // namespace gradsan

@@ -1,11 +1,11 @@
 // Multiplies arrays of finite values by a factor that the host need not know. 0 clears bad values too.
-#include "cuda/tile.cuh"
+#include "cuda/kernels/tile.cuh"
 
 namespace gradsan {
 
 // The grid may be smaller than the work, since in the usual step every block returns at once.
-template <class F>
-__global__ void __launch_bounds__(kThreads) scale(const __grid_constant__ ScaleArgs args) {
+template <class F, class Table>
+__global__ void __launch_bounds__(kThreads) scale(const __grid_constant__ ScaleArgs<Table> args) {
   const double factor = args.device_factor ? *args.device_factor : args.factor;
   if (factor == 1) return;
   const Multiplier<F> multiplier(factor);

@@ -1,0 +1,58 @@
+"""The driver's types, constants and signatures, which gradsan declares by hand, are those of cuda.h."""
+
+import re
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+import native
+import pytest
+from emulator import driver
+
+CHECK = Path(__file__).with_name("driver_declarations.cpp")
+HEADER = native.CSRC / "cuda" / "runtime" / "driver.h"
+
+
+@pytest.fixture(scope="module")
+def toolkit():
+    """The folder of cuda.h, in a package that torch's CUDA wheels bring."""
+    for package in ("nvidia-cuda-runtime", "nvidia-cuda-runtime-cu12", "triton"):
+        for distribution in metadata.distributions(name=package):
+            for file in distribution.files or ():
+                if file.name == "cudaTypedefs.h":
+                    return Path(file.locate()).parent
+    pytest.skip("no installed package carries cuda.h")
+
+
+def test_every_declaration_is_the_toolkits(toolkit):
+    program = native.build([CHECK, f"-I{native.CSRC}", f"-I{toolkit}"], [CHECK.parent, HEADER.parent])
+    assert subprocess.run([program]).returncode == 0
+
+
+def test_no_constant_is_left_out_of_the_check():
+    constants = set(re.findall(r"\b(k[A-Z]\w+)(?:\[\])? =\s", HEADER.read_text()))
+    assert len(constants) >= 10
+    assert [name for name in constants if name not in CHECK.read_text()] == []
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("cuCtxSynchronize, 2000", "cuCtxSynchronize, 13000"),  # that one takes a context
+        ("cuMemHostGetDevicePointer, 3020", "cuMemHostGetDevicePointer, 2020"),  # 32-bit addresses
+        ("void**, size_t, unsigned", "void**, unsigned, unsigned"),
+        ("kRelaxed = 2", "kRelaxed = 1"),
+    ],
+)
+def test_a_wrong_declaration_would_be_seen(toolkit, tmp_path, right, wrong):
+    assert right in HEADER.read_text()
+    (folder := tmp_path / "cuda" / "runtime").mkdir(parents=True)
+    (folder / HEADER.name).write_text(HEADER.read_text().replace(right, wrong))
+    includes = [f"-I{path}" for path in (tmp_path, native.CSRC, toolkit)]
+    command = [native.tool("g++"), "-std=c++17", "-fsyntax-only", *includes, CHECK]
+    assert re.search("static assertion|PFN_", subprocess.run(command, capture_output=True, text=True).stderr)
+
+
+def test_the_stand_in_gives_the_toolkits_statuses(toolkit):
+    theirs = dict(re.findall(r"CUDA_ERROR_(\w+) += (\d+)", (toolkit / "cuda.h").read_text(errors="replace")))
+    assert [status for status in driver.Status if status != int(theirs[status.name])] == []
