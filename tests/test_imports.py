@@ -14,6 +14,7 @@ LAYERS = [
     {"backends"},
     {"stats", "distributed", "norms", "ops"},
     {"diagnose"},
+    {"migrations"},
     {"guarding"},
     {""},  # the package itself
     {"integrations", "cli", "__main__"},

@@ -24,10 +24,9 @@ void bind_ledger(py::module_& module) {
                                  const std::vector<LooseRecord>& records) {
     return Ledger::sum_of(entries, ledgers, records).bytes();
   });
-  module.def("ledger_totals", [](py::bytes bytes) {
+  module.def("clip_factor", [](double max_norm, double unit, double size) {
     const cpu::ExactFloatMode exact;
-    const Sums total = Ledger(std::move(bytes)).total();
-    return std::tuple(total.norm(), total.max_abs, total.nonfinite());
+    return clip_factor(max_norm, unit, size);
   });
   module.def("clipping", [](py::bytes ledger, double max_norm, double order) {
     const cpu::ExactFloatMode exact;

@@ -36,14 +36,6 @@ struct Sums {
   GRADSAN_SHARED double unscaled(double sum) const { return sum * scale_of<double>(-tier()); }
   GRADSAN_SHARED double norm() const { return unscaled(sqrt(squares)); }
 
-  // Takes the norm in the units of tier(), where it is finite even if norm() is not.
-  GRADSAN_SHARED double clip_factor(double max_norm, double scaled_norm) const {
-    const double factor =
-        tier() > 0 ? max_norm / scaled_norm * scale_of<double>(1) : max_norm / (unscaled(scaled_norm) + 1e-6);
-    return smaller(factor, 1.0);
-  }
-  GRADSAN_SHARED double clip_factor(double max_norm) const { return clip_factor(max_norm, sqrt(squares)); }
-
   GRADSAN_SHARED void rescale(double ratio) { squares = squares * ratio * ratio; }
 
   // As if each value had been met this many times.
@@ -119,6 +111,14 @@ GRADSAN_SHARED Figures figures_of(const Record& r) {
           r.min, r.max,    r.unscaled(r.mean), deviation, r.zeros};
 }
 
+constexpr double kClipEpsilon = 1e-6;  // torch's
+
+// What clips a norm of `unit` times `size`, whose product may overflow.
+GRADSAN_SHARED double clip_factor(double max_norm, double unit, double size, double epsilon = kClipEpsilon) {
+  const double norm = unit * size;
+  return smaller(norm < infinity() ? max_norm / (norm + epsilon) : max_norm / size / unit, 1.0);
+}
+
 // What clip_grad_norm_ returns, and what it multiplies by.
 struct Clipping {
   double norm, factor;
@@ -130,7 +130,7 @@ GRADSAN_SHARED Clipping clipping_of(const Record& total, double max_norm, double
   const double scaled = order == 2   ? sqrt(total.squares)
                         : order == 1 ? total.l1
                                      : total.max_abs * scale_of<double>(total.tier());
-  return {total.unscaled(scaled), total.clip_factor(max_norm, scaled)};
+  return {total.unscaled(scaled), clip_factor(max_norm, total.unscaled(1), scaled)};
 }
 
 static_assert(sizeof(Sums) == 48 && sizeof(Record) == 96 && sizeof(Figures) == 96);

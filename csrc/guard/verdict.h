@@ -1,156 +1,166 @@
-// The guard's verdict: from one step's totals and a fixed-size record to "skip, or scale by this much".
-//
-// Host and device compile this same source. It uses no log or exp, whose last bits differ between the two,
-// so both reach the same limits and the same weights.
+// The guard's verdict: from one step's totals and a fixed-size record to "skip, stop, or scale by this much".
 #pragma once
 
-#include "core/shared.h"
+#include "core/record.h"
+#include "guard/limits.h"
 
 namespace gradsan {
 
 // What host and device exchange has only 8-byte fields, which no two compilers lay out differently.
 enum class Policy : i64 { skip, zero, raise };
-enum class Reason : i64 { none, loss, gradient, spike, overflow };
-enum class Stop : i64 { none, first_fault, patience, majority, overflows, weights };
+enum class Reason : i64 { none, loss, gradient, spike, overflow, caller };
+enum class Stop : i64 { none, first_fault, patience, majority, overflows, buffer, damage };
+// The worst that holds of any watched loss term. A term is bad when none of its values is finite.
+enum class Terms : i64 { unwatched, finite, partly_finite, bad };
 
-// A limit on the norm is a positive number or one of these.
-constexpr double kNoLimit = 0;
-constexpr double kAutoLimit = -1;
-
-constexpr double kSquareOverflows = 0x1p64;  // in float32, where optimizers keep their second moments
-constexpr double kExplosion = 1e4;           // times the highest norm accepted so far
 // A loss scale that overflows have halved to this cannot be taken out again, and so never recovers.
 constexpr double kCollapsedScale = 0x1p-127;
 constexpr i64 kMaxOverflows = 50;
-constexpr i64 kLongestBurst = 6;  // more spikes in a row than this are a new level
-constexpr i64 kNormWindow = 32;
 constexpr i64 kBadStepWindow = 512;
-
-// The latest values of a series, newest first.
-template <typename T, i64 Capacity>
-struct Latest {
-  i64 size;
-  T values[Capacity];
-
-  GRADSAN_SHARED void push(T value) {
-    if (size < Capacity) ++size;
-    for (i64 i = size - 1; i > 0; --i) values[i] = values[i - 1];
-    values[0] = value;
-  }
-};
-
-// The usual norm and how widely it varies. Quartiles ignore outliers, and their ratio ignores scale.
-struct Level {
-  double median;
-  double spread;  // upper quartile over lower quartile
-
-  // For a log-normal norm, the spread's square is 2.7 deviations.
-  GRADSAN_SHARED double clip_margin() const { return smaller(larger(spread * spread, 1.5), 8.0); }
-  // Near the geometric mean of a usual step and a 100x spike. In benchmarks/auto_limits.py a cap of 25 misses
-  // 3% of the spikes of the noisiest models, and one of 10 skips 0.6% of their healthy steps late in a run.
-  GRADSAN_SHARED double skip_margin() const { return smaller(8 * spread, 12.0); }
-};
-
-GRADSAN_SHARED Level level_of(const double (&norms)[kNormWindow]) {
-  // Ranking by counting needs no scratch array, which a GPU thread would keep in slow memory.
-  double lower = 0, median = 0, upper = 0;
-  for (i64 i = 0; i < kNormWindow; ++i) {
-    i64 rank = 0;
-    for (i64 j = 0; j < kNormWindow; ++j) rank += norms[j] < norms[i] || (norms[j] == norms[i] && j < i);
-    if (rank == kNormWindow / 4) lower = norms[i];
-    if (rank == kNormWindow / 2) median = norms[i];
-    if (rank == kNormWindow * 3 / 4) upper = norms[i];
-  }
-  return {median, upper / lower};
-}
 
 struct Counts {
   i64 steps, skipped, clipped, repaired, overflows;
+
+  GRADSAN_SHARED i64 updates() const { return steps - skipped - overflows; }
 };
 
 // All that the guard carries from one step to the next.
 struct GuardRecord {
   Policy policy;
   double max_norm, skip_norm;
-  i64 patience;  // 0: never stop
+  i64 patience;         // 0: never stop
+  i64 stops_are_final;  // for a host that hears late, and meanwhile queues more steps
 
   Counts counts;
-  i64 bad_streak, overflow_streak, spike_streak;
-  double highest_norm, last_spike;
-  Latest<double, kNormWindow> norms;  // of accepted steps, zeros left out
+  i64 bad_streak, overflow_streak;
+  i64 mend_streak;            // updates in a row whose forward pass made a buffer non-finite
+  i64 has_harmless_nan_loss;  // a term was once partly finite, and the gradient finite
+  PastNorms norms;
   Latest<i64, kBadStepWindow> bad_steps;
-  Stop stop;  // while set, every step is skipped
+  Stop stop;
 };
 
-// What one step found. `norm` and `max_abs` are those of the finite values, still under the loss scale.
+// What one step found, on all ranks together.
 struct Totals {
-  double norm, max_abs, nonfinite;
-  double loss_scale;
-  bool overflow, bad_terms, broken_weights;
+  double norm, nonfinite;  // the norm of the finite values, still multiplied by `grad_scale`
+  double grad_scale;       // 1 without a GradScaler, or after unscale_
+  i64 square_overflows;    // of some value, in the format in which optimizers keep its second moment
+  double loss_scale;       // GradScaler's, or 0
+  i64 overflow;            // as GradScaler found
+  Terms terms;
+  double loss;      // the mean of the first term's finite values, or NaN
+  i64 bad_buffers;  // one has turned non-finite
+  i64 damage;       // weights or settings are broken
+  i64 given_up;     // the caller's own code failed in this step
 };
+
+GRADSAN_SHARED Totals totals_of(const Sums& gradients, bool has_float64, double grad_scale) {
+  Totals totals{};
+  totals.norm = gradients.norm();
+  totals.nonfinite = gradients.nonfinite();
+  totals.grad_scale = grad_scale;
+  totals.square_overflows = gradients.max_abs / grad_scale >= (has_float64 ? 0x1p512 : 0x1p64);
+  totals.loss = not_a_number();
+  return totals;
+}
+
+// `sum` is that of all the term's values, and `mean` that of its finite ones.
+GRADSAN_SHARED void add_term(Totals& totals, double sum, double mean) {
+  if (totals.terms == Terms::unwatched) totals.loss = fabs(mean) < infinity() ? mean : not_a_number();
+  const Terms found = fabs(sum) < infinity()    ? Terms::finite
+                      : fabs(mean) < infinity() ? Terms::partly_finite
+                                                : Terms::bad;
+  totals.terms = larger(totals.terms, found);
+}
 
 struct Verdict {
   Counts counts;  // this step included
   Reason reason;
   Stop stop;
   i64 skipped, clipped, repaired;
-  double norm;
+  double norm, loss, loss_scale;
   double max_norm, skip_norm;  // the limits in force, or kNoLimit
   double factor;               // for the gradients; 0 clears them
+  double rise;                 // if a lasting rise was accepted, by how much it raised `skip_norm`
+  i64 keeps_scale;             // a batch is to blame for the overflow, so GradScaler must not back off
+  i64 suspects_forward;        // what the forward pass wrote to buffers may be bad
+  i64 is_news;                 // there is something to tell the user
 };
 
 namespace verdict_detail {
 
-GRADSAN_SHARED bool is_number(double limit) { return limit > 0; }
+GRADSAN_SHARED Reason nonfinite_reason(const GuardRecord& record, const Totals& totals) {
+  if (totals.given_up) return Reason::caller;
+  if (totals.terms == Terms::bad) return Reason::loss;
+  if (totals.terms == Terms::partly_finite && (totals.nonfinite > 0 || totals.overflow)) {
+    // Where masked samples give such a loss at most steps, the scale must still be able to come down.
+    const bool may_be_usual = record.has_harmless_nan_loss || record.norms.count == 0;
+    if (!(record.overflow_streak > 1 && may_be_usual)) return Reason::loss;
+  }
+  if (totals.overflow || !(totals.grad_scale > kCollapsedScale)) return Reason::overflow;
+  const bool repairable = record.policy == Policy::zero && totals.norm > 0;
+  return totals.nonfinite > 0 && !repairable ? Reason::gradient : Reason::none;
+}
+
+// Halving the scale for each corrupt batch would in time round every gradient to zero.
+GRADSAN_SHARED bool blames_batch(const GuardRecord& record, const Totals& totals, Reason reason) {
+  if (reason != Reason::overflow) return true;
+  if (totals.loss_scale == 0) return false;
+  // Under a scaled norm of 1, float16 has room for values 65,000 times the usual. Chance seldom puts five
+  // bad batches in a row.
+  const PastNorms& norms = record.norms;
+  const bool has_room = norms.latest.size > 0 && norms.latest.values[0] * totals.loss_scale <= 1;
+  return (totals.loss_scale <= 1 && record.overflow_streak == 1) || (has_room && record.overflow_streak < 5);
+}
 
 // Sets the limits in force, and says whether the step is beyond them.
-GRADSAN_SHARED bool is_spike(GuardRecord& record, double max_abs, Verdict& verdict) {
-  const bool learned = record.norms.size == kNormWindow;
-  const bool auto_clip = learned && record.max_norm == kAutoLimit;
-  const bool auto_skip = learned && record.skip_norm == kAutoLimit;
-  const Level level = auto_clip || auto_skip ? level_of(record.norms.values) : Level{};
+GRADSAN_SHARED bool is_spike(GuardRecord& record, const Totals& totals, Verdict& verdict) {
+  PastNorms& norms = record.norms;
+  const bool auto_clip = record.max_norm == kAutoLimit && norms.latest.size > 0;
+  const bool auto_skip = record.skip_norm == kAutoLimit && norms.is_learned();
+  const Level level = auto_clip || auto_skip ? norms.level() : Level{};
   verdict.max_norm = auto_clip ? level.median * level.clip_margin() : larger(record.max_norm, kNoLimit);
   verdict.skip_norm = auto_skip ? level.median * level.skip_margin() : larger(record.skip_norm, kNoLimit);
 
-  const bool clips = is_number(verdict.max_norm);
+  const bool clips = is_number(record.max_norm) || (auto_clip && norms.is_learned());
   const bool unbounded = !clips && !is_number(record.skip_norm);
-  if (unbounded && !auto_skip && record.highest_norm > 0)
-    verdict.skip_norm = kExplosion * larger(record.highest_norm, 1.0);
+  if (unbounded && !auto_skip) verdict.skip_norm = norms.spike_limit();
 
   if (verdict.reason != Reason::none) return false;
-  if (unbounded && max_abs >= kSquareOverflows) return true;
+  if (unbounded && totals.square_overflows) return true;
   if (clips && verdict.norm == infinity()) return true;  // no factor can clip it
   if (!is_number(verdict.skip_norm) || verdict.norm <= verdict.skip_norm) return false;
-  if (!auto_skip) return true;
+  if (is_number(record.skip_norm)) return true;
 
   // Skipped steps teach nothing, so a lasting rise would be skipped for ever. Once it has outlasted a burst,
-  // or patience is about to run out, and two spikes agree on where it is, the window moves up to it.
-  const bool last_chance = record.spike_streak > 0 && record.bad_streak + 1 == record.patience;
-  const double new_median = smaller(record.last_spike, verdict.norm);
-  const double new_limit = new_median * level.skip_margin();
-  if ((record.spike_streak >= kLongestBurst || last_chance) && verdict.norm <= new_limit) {
-    for (double& norm : record.norms.values) norm = norm / level.median * new_median;
+  // or patience is about to run out, and two spikes agree on where it is, it becomes the new level.
+  const bool last_chance = norms.recent_spikes >= 1 && record.bad_streak + 1 == record.patience;
+  const double new_level = smaller(norms.last_spike, verdict.norm);
+  const double new_limit = new_level * (auto_skip ? level.skip_margin() : kSpikeMargin);
+  if ((norms.recent_spikes >= kLastingRise || last_chance) && verdict.norm <= new_limit) {
+    if (auto_clip || auto_skip) norms.move_level(level.median, new_level);
+    if (auto_clip) verdict.max_norm = new_level * level.clip_margin();
+    verdict.rise = new_limit / verdict.skip_norm;
     verdict.skip_norm = new_limit;
-    if (auto_clip) verdict.max_norm = new_median * level.clip_margin();
+    norms.recent_spikes = 0;
     return false;
   }
-  ++record.spike_streak;
-  record.last_spike = verdict.norm;
+  norms.recent_spikes += 1;
+  norms.last_spike = verdict.norm;
   return true;
 }
 
 GRADSAN_SHARED void accept(GuardRecord& record, const Totals& totals, Verdict& verdict) {
   record.bad_streak = 0;
+  record.has_harmless_nan_loss |= totals.terms == Terms::partly_finite;
   verdict.repaired = static_cast<i64>(totals.nonfinite);
   record.counts.repaired += verdict.repaired > 0;
   if (verdict.norm == 0 || verdict.norm == infinity()) return;
-
-  record.spike_streak = 0;
-  record.highest_norm = larger(record.highest_norm, verdict.norm);
-  record.norms.push(verdict.norm);
+  record.norms.add(verdict.norm);
 
   // A given limit clips as torch does. A learned one may lie below torch's epsilon, and does without.
-  const double clip = verdict.max_norm / (verdict.norm + (is_number(record.max_norm) ? 1e-6 : 0));
+  const double clip =
+      clip_factor(verdict.max_norm, 1, verdict.norm, is_number(record.max_norm) ? kClipEpsilon : 0);
   if (is_number(verdict.max_norm) && clip < 1) {
     verdict.factor *= clip;
     verdict.clipped = 1;
@@ -180,27 +190,38 @@ GRADSAN_SHARED Stop reject(GuardRecord& record) {
   return majority ? Stop::majority : Stop::none;
 }
 
+// A buffer that is put back at every update no longer follows the weights.
+GRADSAN_SHARED bool never_recovers(GuardRecord& record, const Totals& totals) {
+  record.mend_streak = totals.bad_buffers ? record.mend_streak + 1 : 0;
+  return record.patience > 0 && record.mend_streak >= 10 * record.patience;
+}
+
 }  // namespace verdict_detail
 
 GRADSAN_SHARED Verdict judge(GuardRecord& record, const Totals& totals) {
   using namespace verdict_detail;
   ++record.counts.steps;
+  record.overflow_streak =
+      totals.overflow || !(totals.grad_scale > kCollapsedScale) ? record.overflow_streak + 1 : 0;
+  if (!record.stops_are_final) record.stop = Stop::none;
 
   Verdict verdict{};
-  const bool collapsed = !(totals.loss_scale > kCollapsedScale);
-  verdict.factor = collapsed ? 1 : static_cast<float>(1 / totals.loss_scale);  // rounded as GradScaler does
+  // Rounded as GradScaler does.
+  verdict.factor = totals.grad_scale > kCollapsedScale ? static_cast<float>(1 / totals.grad_scale) : 1;
   verdict.norm = totals.norm * verdict.factor;
+  verdict.loss = totals.loss;
+  verdict.loss_scale = totals.loss_scale;
+  verdict.reason = nonfinite_reason(record, totals);
+  if (is_spike(record, totals, verdict)) verdict.reason = Reason::spike;
+  verdict.keeps_scale = totals.overflow && blames_batch(record, totals, verdict.reason);
 
-  const bool repairable = record.policy == Policy::zero && totals.max_abs > 0;
-  if (totals.nonfinite > 0 && !repairable) verdict.reason = Reason::gradient;
-  if (totals.overflow || collapsed) verdict.reason = Reason::overflow;
-  if (totals.bad_terms) verdict.reason = Reason::loss;
-  if (is_spike(record, totals.max_abs * verdict.factor, verdict)) verdict.reason = Reason::spike;
+  const bool was_running = record.stop == Stop::none;
+  if (was_running && totals.damage) record.stop = Stop::damage;
+  if (record.stop == Stop::none && verdict.reason == Reason::none && never_recovers(record, totals))
+    record.stop = Stop::buffer;
 
-  record.overflow_streak = verdict.reason == Reason::overflow ? record.overflow_streak + 1 : 0;
-  if (record.stop != Stop::none || totals.broken_weights) {
+  if (record.stop != Stop::none) {
     ++record.counts.skipped;
-    if (record.stop == Stop::none) record.stop = Stop::weights;
   } else if (verdict.reason == Reason::overflow) {
     ++record.counts.overflows;
     if (record.overflow_streak >= kMaxOverflows) record.stop = Stop::overflows;
@@ -210,45 +231,20 @@ GRADSAN_SHARED Verdict judge(GuardRecord& record, const Totals& totals) {
     accept(record, totals, verdict);
   }
 
+  verdict.counts = record.counts;
   verdict.stop = record.stop;
   verdict.skipped = verdict.reason != Reason::none || record.stop != Stop::none;
   if (verdict.skipped) verdict.factor = 0;
-  verdict.counts = record.counts;
+
+  const bool routine =
+      verdict.reason == Reason::overflow && !verdict.keeps_scale && verdict.stop == Stop::none;
+  // A finite loss clears the forward pass. So does a scale that is still coming down to its first good step.
+  const bool cleared = routine && (totals.terms != Terms::unwatched || record.counts.updates() == 0);
+  verdict.suspects_forward = verdict.skipped && (!cleared || totals.bad_buffers);
+  const bool unclean = verdict.skipped || verdict.repaired || verdict.rise > 0 || totals.bad_buffers ||
+                       totals.terms == Terms::partly_finite;
+  verdict.is_news = was_running && unclean && !routine;  // after a final stop there is no more to say
   return verdict;
-}
-
-// What becomes of a buffer and of the guard's copy of it. `mend` restores one that turned non-finite.
-enum class Action : i64 { leave, save, restore, mend };
-
-struct BufferFigures {
-  double nan, posinf, neginf, numel, norm;
-};
-
-struct BufferRecord {
-  BufferFigures kept;  // of the copy
-  i64 changes;         // 0 for a large buffer that was never seen to change, and so is not copied
-  double excused_posinf, excused_neginf;  // held when wrapped or loaded, which a reset may bring back
-};
-
-GRADSAN_SHARED Action judge_buffer(BufferRecord& record, const BufferFigures& found, bool skipped) {
-  const BufferFigures& kept = record.kept;
-  const bool resized = found.numel != kept.numel;
-  if (resized || found.norm != kept.norm || found.nan != kept.nan || found.posinf != kept.posinf ||
-      found.neginf != kept.neginf)
-    record.changes = 1;
-  if (!record.changes) return Action::leave;
-
-  if (kept.nan == 0) {  // a copy that holds NaN is never put back
-    // A mask that is built or grows gains Inf, and that is no fault.
-    const bool new_posinf = found.posinf > larger(kept.posinf, record.excused_posinf) &&
-                            !(resized && (kept.posinf > 0 || kept.numel == 0));
-    const bool new_neginf = found.neginf > larger(kept.neginf, record.excused_neginf) &&
-                            !(resized && (kept.neginf > 0 || kept.numel == 0));
-    if (found.nan > 0 || new_posinf || new_neginf) return Action::mend;
-    if (skipped) return Action::restore;
-  }
-  record.kept = found;
-  return Action::save;
 }
 
 }  // namespace gradsan

@@ -56,8 +56,8 @@ def figure(ledger: bytes, position: int, column: int, /) -> float: ...
 def nonfinite(ledger: bytes, position: int, /) -> int: ...
 def figure_rows(ledger: bytes, /) -> bytearray: ...
 def bad_positions(ledger: bytes, /) -> list[int]: ...
-def ledger_totals(ledger: bytes, /) -> tuple[float, float, float]:
-    """The norm, the largest magnitude and the count of non-finite values."""
+def clip_factor(max_norm: float, unit: float, size: float, /) -> float:
+    """What clips a norm of `unit` times `size`, whose product may overflow."""
 
 def clipping(ledger: bytes, max_norm: float, order: float, /) -> tuple[float, float]: ...
 def tally(ledger: bytes, weighted: Sequence[tuple[int, float]], unit: float, /) -> list[float]:
@@ -140,15 +140,16 @@ class CudaRuntime:
     def read(self, ledgers: Sequence[CudaLedger], ranges: Sequence[tuple[int, int]], /) -> list[bytes]:
         """Each ledger, then the bytes at each (address, size), with one wait for each stream."""
 
-# The guard (csrc/guard/verdict.h and deferred.h)
+# The guard (csrc/guard, where each field is explained). A pointer is its address.
 
 NO_LIMIT: float
 AUTO_LIMIT: float
-SQUARE_OVERFLOWS: float
 COLLAPSED_SCALE: float
 MAX_OVERFLOWS: int
-JOURNAL_STEPS: int
-JOURNAL_EVENTS: int
+BUFFER_GROWTH: float
+REPORT_SLOTS: int
+EVIDENCE_SLOTS: int
+ACTION_BYTES: int
 
 class _Struct:
     size: int
@@ -163,52 +164,114 @@ class Counts(_Struct):
     repaired: int
     overflows: int
 
+class PastNorms(_Struct):
+    count: int
+    latest: list[float]
+    peaks: list[float]
+    highest: list[float]
+    recent_spikes: float
+    last_spike: float
+
+class GuardRecord(_Struct):
+    policy: str
+    max_norm: float
+    skip_norm: float
+    patience: int
+    stops_are_final: bool
+    counts: Counts
+    bad_streak: int
+    overflow_streak: int
+    mend_streak: int
+    has_harmless_nan_loss: bool
+    norms: PastNorms
+    bad_steps: list[int]
+    stop: str | None
+
+class Totals(_Struct):
+    norm: float
+    nonfinite: float
+    grad_scale: float
+    square_overflows: bool
+    loss_scale: float
+    overflow: bool
+    terms: str
+    loss: float
+    bad_buffers: bool
+    damage: bool
+    given_up: bool
+    def add_term(self, sum: float, mean: float, /) -> None: ...
+
 class Verdict(_Struct):
     counts: Counts
-    step: int
     reason: str | None
     stop: str | None
     skipped: bool
     clipped: bool
     repaired: int
     norm: float
+    loss: float
+    loss_scale: float
     max_norm: float
     skip_norm: float
     factor: float
+    rise: float
+    keeps_scale: bool
+    suspects_forward: bool
+    is_news: bool
+    @property
+    def step(self) -> int: ...
 
-class GuardRecord(_Struct):
-    counts: Counts
-    bad_streak: int
-    overflow_streak: int
-    spike_streak: int
-    highest_norm: float
-    last_spike: float
-    norms: list[float]
-    bad_steps: list[int]
-    def __init__(self, policy: str, max_norm: float, skip_norm: float, patience: int, /) -> None: ...
-    def halt(self) -> None: ...
-    def resume(self) -> None: ...
-    def judge(
-        self,
-        norm: float,
-        max_abs: float,
-        nonfinite: float,
-        loss_scale: float,
-        overflow: bool,
-        bad_terms: bool,
-        broken_weights: bool,
-        /,
-    ) -> Verdict: ...
+class Report(_Struct):
+    verdict: Verdict
+    ticket: int
+    evidence: int
 
-class BufferRecord(_Struct):
-    changes: bool
-    finite: bool
-    def __init__(
-        self, nan: float, posinf: float, neginf: float, numel: float, norm: float, changes: bool, /
-    ) -> None: ...
-    def judge(
-        self, nan: float, posinf: float, neginf: float, numel: float, norm: float, skipped: bool, /
-    ) -> str: ...
+class JudgeArgs(_Struct):
+    record: int
+    evidence_count: int
+    reports: int
+    evidence: int
+    evidence_bytes: int
+    buffer_kinds: int
+    buffer_count: int
+    check_every: int
+    factor: int
+    found_inf: int
+    actions: int
+    ticket: int
+    gradients: int
+    gradient_count: int
+    has_float64: bool
+    buffers: int
+    term_sums: int
+    term_means: int
+    term_count: int
+    grad_scale: int
+    loss_scale: int
+    overflow: int
+    backs_off: int
 
-def holds(containers: list[Any], expected: list[Any], /) -> bool: ...
-def run_guard_kernel(kernel: str, blocks: int, argument: bytes, /) -> None: ...
+class Piece(_Struct):
+    live: int
+    copy: int
+    bytes: int
+    action: int
+    value_bytes: int
+    infinity_bits: int
+
+class SettleArgs(_Struct):
+    pieces: int
+    actions: int
+
+def totals_of(gradients: bytes, has_float64: bool, grad_scale: float, /) -> Totals: ...
+def judge(record: GuardRecord, totals: Totals, /) -> Verdict: ...
+def any_turned_bad(kinds: bytes, found: bytes, kept: bytes | None, /) -> bool:
+    """Of buffers, from their ledger and that of their copies. Without that, the copies count as finite."""
+
+def judge_buffers(kinds: bytes, found: bytes, kept: bytes, verdict: Verdict, /) -> list[str]:
+    """The action for each buffer. Sets the verdict's `is_news` if one is worth reporting."""
+
+def judge_step(args: JudgeArgs, /) -> None: ...
+def settle_buffers(args: SettleArgs, pieces: int, /) -> None: ...
+def holds(containers: list[Any], expected: list[Any], /) -> bool:
+    """Whether these lists and dicts, end to end, hold exactly these objects."""

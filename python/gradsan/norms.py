@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from gradsan import _native
 from gradsan.backends.portable import pieces, widest_float
 
 
@@ -28,8 +29,7 @@ def clipping(
         else:
             size = math.fsum(float(piece.pow(order).sum()) for piece in _magnitudes(tensors, unit))
             size = float(torch.tensor(size, dtype=torch.float64, device="cpu") ** (1 / order))
-    shrink = max(unit, 1.0)  # keeps the factor right where the norm overflows
-    return unit * size, min(max_norm / shrink / (unit / shrink * size + 1e-6 / shrink), 1.0)
+    return unit * size, _native.clip_factor(max_norm, unit, size)
 
 
 def _magnitudes(tensors: Sequence[torch.Tensor], unit: float) -> Iterator[torch.Tensor]:

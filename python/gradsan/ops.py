@@ -96,8 +96,7 @@ def _clip_shards(sharding: Sharding, max_norm: float, order: float, error_if_non
         norm, factor = _native.clipping(ledger, max_norm, 2)
     else:
         unit, size = sharding.norm(shards, order, local_clipping)
-        norm = unit * size
-        factor = max_norm / (norm + 1e-6) if norm < math.inf else max_norm / unit / size
+        norm, factor = unit * size, _native.clip_factor(max_norm, unit, size)
     if factor < 1:
         scale(batch, factor)
     return torch.tensor(norm, dtype=sharding.norm_dtype(), device=sharding.device)

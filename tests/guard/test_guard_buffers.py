@@ -1,4 +1,4 @@
-"""Buffers go back to their last good values."""
+"""A bad step puts back what it spoiled, and every other value in a buffer stays."""
 
 import copy
 
@@ -19,6 +19,7 @@ from training import (
 )
 
 import gradsan
+from gradsan.guarding.state.buffer_copy import BufferCopy
 
 LARGE = 2**19
 
@@ -33,27 +34,56 @@ def holding(value, wait=True, persistent=True):
 
 
 @both_ways
-def test_buffer_that_turns_non_finite_is_restored_and_named_though_the_step_is_taken(wait, caplog):
+def test_buffer_that_turns_nan_is_restored_and_named_though_the_step_is_taken(wait, caplog):
     model, guard = holding(torch.ones(3), wait)
     before = snapshot(model, guard)[0]
-    model.extra[1] = INF
+    model.extra[1] = NAN
     train_step(model, guard)
     assert not guard.last.skipped and model.extra.tolist() == [1, 1, 1]
     assert model.bn.num_batches_tracked == 2 and not torch.equal(model.fc.weight, before["fc.weight"])
     (warning,) = warnings_in(caplog)
-    assert "1 Inf in extra" in warning
+    assert "1 NaN in extra" in warning
     assert (guard.incident.reason, guard.incident.bad) == ("buffer", ["extra"])
 
 
 @both_ways
-def test_mask_is_no_fault_until_it_gains_a_bad_value(wait, caplog):
-    model, guard = holding(torch.tensor([0, -INF]), wait)
+@pytest.mark.parametrize(
+    ("written", "fault", "stays"),
+    [
+        *((value, fault, True) for value in (0, -7, 1999) for fault in (None, "nan")),
+        *((value, None, True) for value in (INF, -INF, 1e30)),
+        *((value, "nan", False) for value in (INF, -INF, 2000, NAN)),
+        (NAN, None, False),
+    ],
+)
+def test_written_value_stays_unless_it_is_nan_or_blew_up_in_a_bad_step(wait, written, fault, stays, caplog):
+    model, guard = holding(torch.tensor([2, -INF]), wait)
+    model.extra[0] = written
+    train_step(model, guard, fault=fault)
     train_step(model, guard)
-    assert guard.counts.steps == 2 and not warnings_in(caplog)
-    for bad in (NAN, INF, -INF):
-        model.extra[0] = bad
-        train_step(model, guard)
-        assert model.extra.tolist() == [0, -INF]
+    assert guard.counts.skipped == bool(fault)
+    assert torch.equal(model.extra, torch.tensor([written if stays else 2, -INF]))
+    assert ("extra" in "".join(warnings_in(caplog))) != stays
+
+
+@both_ways
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+def test_buffer_that_is_filled_from_zero_in_a_bad_step_stays(wait, dtype):
+    model, guard = holding(torch.zeros(2, dtype=dtype), wait)
+    model.extra.copy_(torch.full((2,), 1e6))
+    train_step(model, guard, fault="input")
+    assert torch.equal(model.extra, torch.full((2,), 1e6).to(dtype))
+
+
+@both_ways
+def test_mask_that_a_cast_turns_to_inf_is_no_fault(wait, caplog):
+    model = network().double()
+    model.register_buffer("extra", torch.tensor([0, -1e300], dtype=torch.float64))
+    model, guard = guarded(model, wait=wait)
+    model.float()
+    for fault in ("nan", None, None):
+        train_step(model, guard, fault=fault)
+    assert model.extra.tolist() == [0, -INF] and "extra" not in "".join(warnings_in(caplog))
 
 
 @both_ways
@@ -96,9 +126,9 @@ def test_rebound_buffer_is_restored_without_writing_into_the_new_tensor():
     model, guard = holding(torch.zeros(2))
     model.extra = torch.ones(2)
     train_step(model, guard)
-    model.extra = users = torch.full((5,), 7.0)
+    model.extra = users = torch.full((5,), NAN)
     train_step(model, guard, fault="nan")
-    assert model.extra.tolist() == [1, 1] and users.tolist() == [7] * 5
+    assert model.extra.tolist() == [1, 1] and users.isnan().all()
 
 
 @both_ways
@@ -108,16 +138,24 @@ def test_buffer_resized_in_place_is_restored(wait, size):
     same = model.extra
     model.extra.resize_(size).fill_(2)
     train_step(model, guard)
-    model.extra.resize_(4).fill_(9)
+    model.extra.resize_(4).fill_(NAN)
     train_step(model, guard, fault="nan")
     assert model.extra is same and model.extra.tolist() == [2] * size
 
 
-def test_buffer_that_a_bad_step_created_is_taken_away():
+@pytest.mark.parametrize("value", [1e9, NAN])
+def test_buffer_that_a_bad_step_created_is_taken_away_only_if_it_holds_nan(value):
     model, guard = holding(None)
-    model.extra = torch.ones(2)
+    model.extra = torch.full((2,), value)
     train_step(model, guard, fault="nan")
-    assert model.extra is None
+    assert (model.extra is None) == (value != 1e9)
+
+
+def test_table_that_grows_in_a_bad_step_stays():
+    model, guard = holding(torch.arange(2.0))
+    model.extra = torch.arange(5000.0)
+    train_step(model, guard, fault="input")
+    assert len(model.extra) == 5000
 
 
 @pytest.mark.parametrize("start", [None, torch.full((2, 2), -INF).triu(1)])
@@ -146,36 +184,39 @@ def test_instance_norm_and_quantization_observers_are_protected():
 
 
 @both_ways
-@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
-def test_large_constant_buffer_is_not_copied_at_each_step(wait, dtype):
-    model, guard = holding(torch.ones(LARGE, dtype=dtype), wait)
-    train_step(model, guard)
-    kept = guard._supervisor.buffers.entries[0].copy
-    kept.data[0] = 5  # a copy would overwrite this
+def test_large_buffer_is_neither_read_nor_copied_in_a_clean_step(wait, caplog):
+    model, guard = holding(torch.ones(LARGE), wait)
+    model.extra[:2] = torch.tensor([NAN, 5])
     for index in range(3):
         train_step(model, guard, index)
-    assert guard.counts.steps == 5 and kept[0] == 5
+    assert guard.counts.steps == 4 and model.extra[0].isnan() and not warnings_in(caplog)
 
 
 @both_ways
-@pytest.mark.parametrize(
-    ("dtype", "write"),
-    [
-        (torch.float32, lambda buffer: buffer.add_(1)),
-        (torch.float32, lambda buffer: buffer.data.add_(1)),
-        (torch.float32, lambda buffer: buffer.neg_()),
-        (torch.int32, lambda buffer: buffer.add_(1)),
-    ],
-)
-def test_large_buffer_is_protected_once_it_starts_to_change(wait, dtype, write):
-    model, guard = holding(torch.ones(LARGE, dtype=dtype), wait)
-    for fault in (None, None, "nan", None, "nan"):
-        before = model.extra.clone()
-        if guard.counts.steps > 1:
-            write(model.extra)
-        written = model.extra.clone()
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("write", [lambda buffer: buffer, lambda buffer: buffer.data])
+def test_large_buffer_has_only_its_nan_replaced_from_the_copy_of_the_last_check(wait, dtype, write):
+    model = network()
+    model.register_buffer("extra", torch.zeros(2 * LARGE, dtype=dtype))
+    model, guard = guarded(model, wait=wait, check_weights_every=4)
+    for step in range(1, 8):
+        write(model.extra).fill_(-step)
+        if step == 7:
+            write(model.extra)[[3, -1]] = NAN
+        train_step(model, guard, fault="input" if step == 7 else None)
+    expected = torch.full_like(model.extra, -7)
+    expected[[3, -1]] = -4
+    assert torch.equal(model.extra, expected)
+
+
+@pytest.mark.parametrize("bad_value", [-INF, 1e6])
+@pytest.mark.parametrize("in_the_bad_step", [False, True])
+def test_large_buffer_keeps_what_it_gained_in_a_good_step(bad_value, in_the_bad_step):
+    model, guard = holding(torch.ones(LARGE))
+    model.extra[:2] = torch.tensor([bad_value, 2])
+    for fault in ("nan",) if in_the_bad_step else (None, "nan"):
         train_step(model, guard, fault=fault)
-        assert torch.equal(model.extra, before if fault else written)
+    assert model.extra[:3].tolist() == [1 if in_the_bad_step else bad_value, 2, 1]
 
 
 def inference_tensor():
@@ -210,9 +251,9 @@ def test_unusual_constant_buffers_survive_good_and_bad_steps(wait, make):
 def test_buffer_that_is_a_view_is_restored_and_its_neighbours_are_not(wait):
     whole = torch.zeros(6)
     model, guard = holding(whole[::2], wait)
-    whole += 1
+    whole += INF
     train_step(model, guard, fault="nan")
-    assert whole.tolist() == [0, 1] * 3
+    assert whole.tolist() == [0, INF] * 3
 
 
 def test_model_converted_or_extended_after_wrapping_is_followed():
@@ -250,38 +291,16 @@ def test_buffer_that_joins_a_graph_leaves_the_copy_out_of_it():
     model, guard = holding(torch.zeros(6))
     model.extra += model.fc.bias
     train_step(model, guard)
-    assert not any(entry.copy.requires_grad for entry in guard._supervisor.buffers.entries)
+    assert not any(entry.copy.requires_grad for entry in guard._runner.state.buffers.small)
 
 
 @both_ways
 def test_buffer_whose_data_is_swapped_is_restored(wait):
     model, guard = holding(torch.zeros(2), wait)
     for fault in (None, "nan", None, "nan"):
-        model.extra.data = model.extra + 1
+        model.extra.data = model.extra + (NAN if fault else 1)
         train_step(model, guard, fault=fault)
     assert model.extra.tolist() == [2, 2]
-
-
-def test_large_buffer_that_was_rebound_once_is_not_copied_at_each_step():
-    model, guard = holding(torch.zeros(LARGE))
-    model.extra = torch.ones(LARGE)
-    train_step(model, guard)
-    kept = guard._supervisor.buffers.entries[0].copy
-    assert kept[0] == 1
-    kept[0] = 5
-    train_step(model, guard)
-    assert kept[0] == 5
-
-
-@pytest.mark.parametrize("dtype", [torch.int64, torch.float8_e4m3fn])
-def test_large_buffer_that_changes_past_its_version_and_norm_is_noticed_at_the_first_step(dtype):
-    model = network()
-    model.register_buffer("extra", (torch.arange(4 * LARGE) == 0).to(dtype))
-    model, guard = guarded(model)
-    for fault in (None, None, "nan"):
-        model.extra.data.copy_(model.extra.float().roll(1))
-        train_step(model, guard, fault=fault)
-    assert model.extra.float().argmax() == 2
 
 
 @pytest.mark.parametrize("register", ["register_step_pre_hook", "register_step_post_hook"])
@@ -291,11 +310,12 @@ def test_bad_step_keeps_what_the_hooks_of_the_last_good_step_wrote(register):
 
     def move(*_):
         model.extra.data += 1
+        model.bn.running_mean.data = model.extra.repeat(3)
 
     getattr(guard, register)(move)
     for fault in (None, None, "input"):
         train_step(model, guard, fault=fault)
-    assert model.extra.tolist() == [2, 2]
+    assert model.extra.tolist() == [2, 2] and model.bn.running_mean.tolist() == [2] * 6
 
 
 def test_nan_that_a_hook_writes_into_a_buffer_is_not_kept(caplog):
@@ -325,7 +345,7 @@ def test_buffer_that_lies_next_to_a_weight_in_one_storage_is_restored():
     model.register_buffer("below", memory[:2])
     model.register_buffer("above", memory[4:])
     model, guard = guarded(model)
-    memory[:2] = memory[4:] = 1
+    memory[:2] = memory[4:] = NAN
     train_step(model, guard, fault="nan")
     assert memory.tolist() == [0] * 6
 
@@ -347,6 +367,104 @@ def test_buffer_that_is_widened_in_place_before_training_is_restored_to_the_bit(
     model, guard = guarded(model, wait=wait)
     model.extra.data = model.extra.float()
     for fault in (None, "nan"):
-        model.extra += 1 + 2**-20
+        model.extra += NAN if fault else 1 + 2**-20
         train_step(model, guard, fault=fault)
     assert model.extra.tolist() == [1 + 2**-20] * 2
+
+
+@both_ways
+def test_guards_that_share_a_module_share_its_copies(wait):
+    model = network()
+    first, second = (
+        gradsan.guard(torch.optim.SGD(layer.parameters(), 0.1, fused=True), model, wait=wait)
+        for layer in (model.fc, model.out)
+    )
+    for guard in (second, second, first, first, first):
+        train_step(model, guard)
+    before = copy.deepcopy(model.state_dict())
+    train_step(model, second, fault="input")
+    assert_same_bits(model.state_dict(), before)
+
+
+@both_ways
+@pytest.mark.parametrize("part", ["", "out"])
+def test_without_a_model_the_guard_finds_the_one_that_holds_its_parameters(wait, part):
+    model, bystander = network(), network()
+    guard = gradsan.guard(torch.optim.SGD(model.get_submodule(part).parameters(), 0.1, fused=True), wait=wait)
+    train_step(model, guard)
+    before = snapshot(model, guard)
+    bystander.bn.running_mean.fill_(NAN)
+    train_step(model, guard, fault="input")
+    assert_same_bits(snapshot(model, guard), before)
+    assert "out.weight" in guard.last.bad and bystander.bn.running_mean.isnan().all()
+
+
+def test_model_that_was_found_and_not_given_is_never_a_reason_to_refuse_or_stop():
+    model = nn.ModuleDict({"net": network(), "lazy": nn.LazyBatchNorm1d(), "unused": nn.Linear(1, 1)})
+    model.unused.bias.data[0] = NAN
+    guard = gradsan.guard(torch.optim.SGD(model.net.parameters(), 0.1, fused=True), wait=False)
+    for _ in range(3):
+        model.net.bn.running_mean = model.net.bn.running_mean.clone()
+        train_step(model.net, guard)
+    assert (guard.counts.steps, guard.counts.skipped) == (3, 0)
+
+
+class FrozenMean(nn.Module):
+    """Keeps a statistic in a frozen parameter, as Keras's BatchNorm does."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Parameter(torch.zeros(2), requires_grad=False)
+
+    def forward(self, x):
+        self.mean.lerp_(x.detach().mean(0), 0.5)
+        return x - self.mean
+
+
+@both_ways
+@pytest.mark.parametrize("good_steps", [0, 3])
+def test_frozen_parameter_that_the_forward_pass_writes_is_a_buffer(wait, good_steps):
+    model, guard = guarded(network().append(FrozenMean()), wait=wait)
+    for index in range(good_steps):
+        train_step(model, guard, index)
+    before = snapshot(model, guard)[0]
+    train_step(model, guard, fault="input")
+    assert_same_bits(model.state_dict(), before)
+    train_step(model, guard)
+    assert guard.counts.skipped == 1
+
+
+def test_carried_state_that_is_no_buffer_is_named_in_the_warning_and_the_error(caplog):
+    model = network()
+    model.mask, model.fc.memory = torch.tensor([-INF]), (torch.zeros(2), torch.zeros(3))
+    model, guard = guarded(model, patience=2)
+    model.fc.memory[1].fill_(NAN)
+    with pytest.raises(gradsan.NonFiniteError, match=r"plain attributes hold 3 NaN in fc\.memory\.1\. "):
+        for _ in range(2):
+            train_step(model, guard, fault="nan")
+    assert "3 NaN in fc.memory.1. " in warnings_in(caplog)[0] and "mask" not in warnings_in(caplog)[0]
+
+
+@both_ways
+@pytest.mark.parametrize("size", [2, LARGE])
+def test_saving_mends_buffers_in_place_and_says_so(wait, size, caplog):
+    model, guard = holding(torch.ones(size), wait)
+    before = snapshot(model, guard)[0]
+    with torch.no_grad():
+        model(torch.full((8, 4), NAN))
+    model.extra[:2] = torch.tensor([NAN, 1])
+    saved = model.state_dict()
+    guard.state_dict()
+    assert_same_bits(saved, before | {"bn.num_batches_tracked": torch.tensor(2)})
+    (warning,) = warnings_in(caplog)
+    assert "1 NaN in extra" in warning and "bn.running_mean" in warning
+
+
+def test_load_visits_each_buffer_once(monkeypatch):
+    model, guard = guarded(nn.Sequential(*(nn.BatchNorm1d(1) for _ in range(50))))
+    hashed = []
+    monkeypatch.setattr(BufferCopy, "__hash__", lambda entry: hashed.append(entry) or id(entry) >> 4)
+    guard._runner.state.buffers.follow()
+    hashed.clear()
+    model.load_state_dict(model.state_dict())
+    assert 150 <= len(hashed) <= 3 * 150

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from training import INF, NAN, Dial
+from training import INF, NAN, Dial, warnings_in
 
 import gradsan
 
@@ -25,18 +25,23 @@ def skips(reports):
 @pytest.mark.parametrize(
     ("options", "norms", "expected"),
     [
-        ({}, [1e19], [False]),
-        ({}, [2.0**64], [True]),
+        ({"dtype": torch.float32}, [1e19], [False]),
+        ({"dtype": torch.float32}, [2.0**64], [True]),
+        ({}, [2.0**511], [False]),
+        ({}, [2.0**512], [True]),
         ({}, [0, 1e9], [False, False]),
-        ({}, [1e-6, 1e4, 1e8, 1.1e12], [False, False, False, True]),
-        ({}, [1e-6, 1.1e4, 1.1e4], [False, True, True]),
-        ({}, [50, 1, 4e5], [False, False, False]),
+        ({}, [1e-6, 3.1e-4, 2.9e-4], [False, True, False]),
+        ({}, [1] * 10 + [31, 29], [False] * 10 + [True, False]),
+        ({}, [50] + [1] * 199 + [1400], [False] * 201),
+        ({}, [50] + [1] * 230 + [31], [False] * 231 + [True]),
+        ({}, [50] * 3 + [1] * 230 + [151, 149], [False] * 233 + [True, False]),
+        ({}, [1] + [0] * 500 + [1], [False] * 502),
         ({"skip_norm": INF}, [1, 1e30], [False, False]),
         ({"max_norm": 1.0}, [1, 1e30], [False, False]),
         ({"skip_norm": 5}, [6, 5, 1e-3], [True, False, False]),
         ({"skip_norm": 1e40}, [1, 1e30, 1e41], [False, False, True]),
         ({"max_norm": 1, "skip_norm": 5}, [4, 6], [False, True]),
-        ({"skip_norm": "auto"}, [1, 1e3, 1e8], [False, False, True]),
+        ({"skip_norm": "auto"}, [1, 1e2, 1e8], [False, False, True]),
         ({"max_norm": "auto"}, [1, 1e5, 1e30], [False, True, True]),
         ({"max_norm": "auto"}, [1] * 50 + [1e30], [False] * 51),
         ({"on_nonfinite": "zero"}, [1, 1e5], [False, True]),
@@ -128,12 +133,40 @@ def test_learned_limit_follows_a_drift_of_orders_of_magnitude(decades):
 
 @pytest.mark.parametrize("patience", [2, 3, 10, 100, None])
 @pytest.mark.parametrize("rise", [30, 1e3, 1e6])
-def test_lasting_change_of_level_is_accepted_before_patience_runs_out(patience, rise):
-    dial = Dial(skip_norm="auto", patience=patience)
+@pytest.mark.parametrize("limit", ["auto", None])
+def test_lasting_change_of_level_is_accepted_before_patience_runs_out(patience, rise, limit, caplog):
+    rise *= 1 if limit else 5
+    dial = Dial(skip_norm=limit, patience=patience)
     dial.run(noisy(60))
     after = skips(dial.run(noisy(60, rise, seed=1)))
     assert after[0] and not any(after[7:])
     assert dial.step(100 * rise).skipped
+    assert sum("taken as its new level. The spike limit rose" in text for text in warnings_in(caplog)) == 1
+
+
+def test_large_gradients_that_are_a_regular_part_of_the_run_are_accepted():
+    dial = Dial()
+    dial.run(noisy(60))
+    assert sum(skips(dial.run([1e3, 1e3, 1] * 100))) < 10
+
+
+def test_rare_spikes_never_become_the_level():
+    dial = Dial()
+    dial.run(noisy(60))
+    assert skips(dial.run(([1e3] + [1] * 9) * 50)) == ([True] + [False] * 9) * 50
+
+
+def test_stop_for_spikes_does_not_send_the_user_to_find_origin():
+    with pytest.raises(gradsan.NonFiniteError, match="All values are finite") as stop:
+        Dial(skip_norm=1.0).run([5] * 10)
+    assert "find_origin" not in str(stop.value)
+
+
+@pytest.mark.parametrize("healthy_steps", [1, 5, 31])
+def test_learned_clip_is_in_force_from_the_second_step(healthy_steps):
+    dial = Dial(max_norm="auto")
+    assert not any(report.clipped for report in dial.run(noisy(healthy_steps)))
+    assert dial.step(25).clipped and dial.weight.grad.item() < 12
 
 
 def test_short_burst_is_skipped_whole_and_moves_nothing():
@@ -146,7 +179,7 @@ def test_short_burst_is_skipped_whole_and_moves_nothing():
 
 @pytest.mark.parametrize("norms", [[1e30] * 10, [100.0**power for power in range(1, 11)]])
 def test_explosion_is_never_taken_for_a_new_level(norms):
-    dial = Dial(skip_norm="auto")
+    dial = Dial(torch.float32, skip_norm="auto")
     dial.run(noisy(60))
     with pytest.raises(gradsan.NonFiniteError, match="10 bad steps in a row"):
         dial.run(norms)
@@ -211,7 +244,10 @@ VERSION_1 = {
 def test_state_of_format_version_1_loads():
     dial = Dial(skip_norm="auto", patience=3)
     dial.guard.load_guard_state_dict(VERSION_1)
-    assert dial.guard.guard_state_dict() == VERSION_1
+    state = dial.guard.guard_state_dict()
+    for kept in ("bad_streak", "overflow_streak", "last_spike", "norms", "bad_steps"):
+        assert state[kept] == VERSION_1[kept]
+    assert VERSION_1["counts"].items() <= state["counts"].items() and state["highest_norms"][0] == 2
     with pytest.raises(gradsan.NonFiniteError, match=r"step 41 stopped after 3 bad steps.*spike"):
         dial.step(200)
 
@@ -221,7 +257,7 @@ def test_state_of_format_version_1_loads():
     [
         None,
         {"state": {}, "param_groups": []},
-        {**VERSION_1, "version": 2},
+        {**VERSION_1, "version": 3},
         {**VERSION_1, "norms": [math.nan]},
         {**VERSION_1, "bad_streak": -1},
         {**VERSION_1, "counts": "many"},

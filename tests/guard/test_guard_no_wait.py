@@ -11,7 +11,7 @@ from torch import nn, optim
 from training import NAN, assert_same_bits, backward, guarded, network, snapshot, train_step, warnings_in
 
 import gradsan
-from gradsan.guarding.journal import Journal
+from gradsan.guarding.report.queue import ReportQueue
 
 FAULTS = [None] * 12 + ["input", "nan", "inf", "spike", "loss", "surge", "buffer"]
 OPTIONS = [
@@ -69,12 +69,12 @@ def test_every_backend_gives_the_weights_and_reports_of_a_guard_that_waits(optio
 @pytest.fixture
 def slow_device(monkeypatch):
     """No step is done until the host waits for it."""
-    monkeypatch.setattr(Journal, "_has_finished", lambda self, finished: False)
+    monkeypatch.setattr(ReportQueue, "_has_finished", lambda self, finished: False)
 
 
 def test_no_report_is_lost_or_over_100_steps_late(slow_device):
     model, guard = guarded(wait=False, on_nonfinite="zero")
-    heard, reporter = {}, guard._supervisor.reporter
+    heard, reporter = {}, guard._runner.reporter
     for step in range(1, 301):
         guard.note(sent=step)
         train_step(model, guard, fault="nan" if step <= 200 else None)

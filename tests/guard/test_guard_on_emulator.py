@@ -8,7 +8,7 @@ from torch import nn
 from training import NAN, assert_same_bits, backward, guarded, snapshot, train_step, warnings_in
 
 import gradsan
-from gradsan.guarding.deferring import DeferringSupervisor
+from gradsan.guarding.device_judge import DeviceJudge
 
 
 def gpt2_in_miniature():
@@ -57,7 +57,7 @@ def capture(guard, emulator):
     """Stands in for a CUDA graph: keeps the launches of one step, and returns what runs them again."""
     kept = []
     with pytest.MonkeyPatch.context() as patch, emulator.capture() as graph:
-        patch.setattr(DeferringSupervisor, "_is_capturing", lambda self: True)
+        patch.setattr(DeviceJudge, "is_capturing", lambda self: True)
         patch.setattr(guard.inner, "step", lambda: kept.append(guard.inner.found_inf))
         guard.step()
 
@@ -99,7 +99,9 @@ def test_replays_mixed_with_plain_steps_equal_a_guard_that_waits(replayed, caplo
         if index >= 6:
             assert (guard.last.metrics(), guard.last.bad) == (waiting.last.metrics(), waiting.last.bad)
     assert_same_bits(snapshot(model, guard), snapshot(waiting_model, waiting))
-    assert sorted(message.split()[1] for message in warnings_in(caplog)) == list("446688")
+    assert sorted(message.partition("step ")[2].split()[0] for message in warnings_in(caplog)) == list(
+        "446688"
+    )
 
 
 def test_bad_step_is_still_named_after_hundreds_of_replays(replayed, caplog):

@@ -191,9 +191,9 @@ def test_dropped_guard_is_freed_at_once_and_unhooks_the_model(wait):
     train_step(model, guard)
     gc.disable()
     try:
-        supervisor = weakref.ref(guard._supervisor)
+        runner = weakref.ref(guard._runner)
         del guard
-        assert supervisor() is None
+        assert runner() is None
     finally:
         gc.enable()
     assert not model.bn._load_state_dict_post_hooks

@@ -45,20 +45,56 @@ def test_last_describes_the_step(wait):
     [
         ([1, 2.5, np.float32(3), np.ones(2), torch.tensor(1), torch.ones(0), None], False),
         ([torch.full((9,), 6e4, dtype=torch.float16), torch.tensor(3e38), torch.tensor(3e38)], False),
-        ([1.0, torch.tensor(NAN), 1.0], True),
+        ([1.0, torch.tensor(NAN), 1.0], False),
         ([torch.tensor(INF), -INF], True),
         ([torch.tensor([1, INF], dtype=torch.bfloat16)], True),
         ([torch.tensor(complex(1, NAN))], True),
         ([np.array([NAN])], True),
     ],
 )
-def test_term_is_bad_if_any_value_since_the_last_step_was(wait, values, bad):
+def test_term_is_bad_if_every_value_since_the_last_step_was(wait, values, bad):
     dial = Dial(wait=wait)
     dial.step(1)
     for value in values:
         dial.guard.watch(self=value)
     assert dial.step(1).bad == ["self"] * bad
     assert not dial.step(1).skipped
+
+
+@both_ways
+@pytest.mark.parametrize("gradient", [1.0, NAN])
+def test_term_that_is_partly_finite_costs_the_step_only_with_its_gradient(wait, gradient, caplog):
+    dial = Dial(wait=wait)
+    dial.step(1)
+    for value in (2.0, NAN):
+        dial.guard.watch(loss=torch.tensor(value))
+    last = dial.step(gradient)
+    assert (last.reason, "loss" in last.bad) == ((None, False) if gradient == 1 else ("loss", True))
+    (warning,) = warnings_in(caplog)
+    assert 'loss term "loss" was NaN in some of its values' in warning
+    assert ("The step was taken" in warning) == (dial.guard.incident is None) == (gradient == 1)
+
+
+@pytest.mark.parametrize(("result", "reason"), [(torch.tensor(NAN), "loss"), (1.0, None), ({"a": NAN}, None)])
+def test_result_of_a_closure_is_watched(result, reason):
+    dial = Dial()
+    assert dial.guard.step(lambda: result) is result and dial.guard.last.reason == reason
+
+
+def test_name_leads_warnings_and_errors_and_is_in_the_incident(caplog):
+    dial = Dial(name="critic\n", patience=2)
+    with pytest.raises(gradsan.NonFiniteError, match=r"^critic\\n: step 2 stopped"):
+        dial.run([NAN, NAN])
+    assert warnings_in(caplog)[0].startswith(r"critic\n: step 1 skipped")
+    assert dial.guard.incident.name == "critic\n"
+
+
+def test_guards_that_work_side_by_side_are_told_apart(caplog):
+    dials = [Dial(), Dial()]
+    for dial in dials:
+        dial.step(NAN)
+    names = [warning.partition(": step 1 skipped")[0] for warning in warnings_in(caplog)]
+    assert names == [dial.guard.incident.name for dial in dials] and len(set(names)) == 2
 
 
 def test_term_is_taken_as_it_was_when_watched():
@@ -117,7 +153,7 @@ def test_repeats_are_rationed_and_counted_and_a_new_cause_is_not(caplog):
     logged = warnings_in(caplog)
     assert [message.split()[1] for message in logged] == ["1", "2", "3", "4", "5", "101", "201"]
     assert logged[5].endswith("95 more like this went unlogged.")
-    dial.step(1e30)
+    dial.step(1e200)
     assert "step 251 skipped: gradient spike" in warnings_in(caplog)[-1]
 
 
@@ -143,8 +179,17 @@ def first_name(model, optimizer, given):
 
 def test_tensors_are_named_without_a_model():
     model = network()
-    assert first_name(model, torch.optim.SGD(model.parameters()), None) == "param_groups[0][0]"
-    assert first_name(model, torch.optim.SGD(model.named_parameters()), None) == "fc.weight"
+    assert first_name(model, torch.optim.SGD(model.parameters()), None) == "fc.weight"
+    assert first_name(model, torch.optim.SGD(model.named_parameters(prefix="g")), None) == "g.fc.weight"
+    assert Dial().step(NAN).bad == ["param_groups[0][0]"]
+
+
+def test_parameters_of_several_models_are_named_apart():
+    models = [network(), network(), nn.Linear(1, 1)]
+    guard = gradsan.guard(torch.optim.SGD([p for model in models for p in model.parameters()]))
+    guard.step()
+    names = guard.last.stats.keys()
+    assert names[::6] == ["Sequential.fc.weight", "Sequential_2.fc.weight", "Linear.weight"]
 
 
 @pytest.mark.parametrize(

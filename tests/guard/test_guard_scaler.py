@@ -22,17 +22,14 @@ def scaled_step(model, optimizer, scaler, index=0, unscale=False, blow_up=1.0, p
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("unscale", [False, True])
 @pytest.mark.parametrize(("fused", "wait"), [(False, True), (True, True), (True, False)])
-def test_scaled_run_equals_the_bare_one_and_overflows_leave_buffers_alone(device, unscale, fused, wait):
+def test_scaled_run_equals_the_bare_one_buffers_included(device, unscale, fused, wait):
     model, bare_model = network(device=device), network(device=device)
     inner, bare = (torch.optim.AdamW(each.parameters(), fused=fused) for each in (model, bare_model))
     guard = gradsan.guard(inner, model, wait=wait)
     scaler, bare_scaler = (torch.amp.GradScaler(device, growth_interval=2) for _ in range(2))
     for index, blow_up in enumerate([1, 1, 1e38, 1, 1, 1, 1e38, 1]):
         scaled_step(model, guard, scaler, index, unscale, blow_up)
-        statistics = {name: buffer.clone() for name, buffer in bare_model.named_buffers()}
         scaled_step(bare_model, bare, bare_scaler, index, unscale, blow_up)
-        if blow_up != 1:
-            bare_model.load_state_dict(statistics, strict=False)
     assert_same_bits(snapshot(model, guard), snapshot(bare_model, bare))
     assert scaler.get_scale() == bare_scaler.get_scale()
     assert (guard.counts.overflows, guard.counts.skipped) == (2, 0)
@@ -88,13 +85,77 @@ def test_float16_gradients_are_still_refused():
     assert guard.counts.steps == 0 and not hasattr(guard, "grad_scale")
 
 
-def test_scale_that_collapses_between_good_steps_stops_the_run():
+def test_scale_that_has_collapsed_stops_the_run():
     model, guard = guarded()
-    scaler = torch.amp.GradScaler("cpu", 2.0**-120)
+    scaler = torch.amp.GradScaler("cpu", 2.0**-127)
     with pytest.raises(gradsan.NonFiniteError, match="GradScaler overflows"):
-        for step in range(100):
-            scaled_step(model, guard, scaler, poison=step % 2)
+        for _ in range(100):
+            scaled_step(model, guard, scaler)
     assert all(weight.isfinite().all() for weight in model.parameters())
+
+
+@both_ways
+@pytest.mark.parametrize("unscale", [False, True])
+@pytest.mark.parametrize("values", [[NAN], [1.0, NAN]])
+def test_scale_stays_when_the_loss_was_not_finite(wait, unscale, values):
+    (model, guard), scaler = guarded(wait=wait), torch.amp.GradScaler("cpu", 1024.0)
+    for poison in [False, True] * 5:
+        for value in values if poison else [1.0]:
+            guard.watch(loss=value)
+        scaled_step(model, guard, scaler, unscale=unscale, poison=poison)
+    assert (scaler.get_scale(), guard.counts.skipped) == (1024, 5)
+
+
+@both_ways
+@pytest.mark.parametrize("unscale", [False, True])
+@pytest.mark.parametrize("size", [1.0, 1e-4])
+def test_unwatched_bad_batches_do_not_drive_the_scale_down_until_gradients_vanish(
+    wait, unscale, size, caplog
+):
+    (model, guard), scaler = guarded(wait=wait), torch.amp.GradScaler("cpu")
+    for poison in [False, False, True] * 30 + [False]:
+        scaled_step(model, guard, scaler, unscale=unscale, blow_up=size, poison=poison)
+    assert scaler.get_scale() >= 1 and scaler.get_scale() * size >= 0.25
+    assert guard.counts.overflows == 30 and "suspect the batch" in warnings_in(caplog)[0]
+
+
+@pytest.mark.parametrize("loss", [None, [1.0, NAN]], ids=["unwatched", "masked samples"])
+def test_scale_still_comes_down_as_far_as_the_gradients_need(loss):
+    weight = torch.nn.Parameter(torch.ones(1))
+    guard, scaler = gradsan.guard(torch.optim.SGD([weight], 0.0)), torch.amp.GradScaler("cpu")
+    for _ in range(40):
+        guard.zero_grad()
+        for value in loss or ():
+            guard.watch(loss=value)
+        scaler.scale(weight.half().float().sum() * 1e6).backward()
+        scaler.step(guard)
+        scaler.update()
+    assert scaler.get_scale() == 2**-4 and guard.last.norm == pytest.approx(1e6, rel=1e-3)
+
+
+@both_ways
+@pytest.mark.parametrize("written", [5000.0, -torch.inf])
+@pytest.mark.parametrize(("settled", "watched"), [(False, False), (True, True)])
+def test_routine_overflow_keeps_even_a_large_edit_of_a_buffer(wait, written, settled, watched):
+    model = network()
+    model.register_buffer("extra", torch.ones(1))
+    (model, guard), scaler = guarded(model, wait=wait), torch.amp.GradScaler("cpu")
+    for _ in range(2 * settled):
+        scaled_step(model, guard, scaler)
+    model.extra.fill_(written)
+    for blow_up in (1e38, 1e38, 1):
+        guard.watch(loss=1.0 if watched else None)
+        scaled_step(model, guard, scaler, blow_up=blow_up)
+    assert guard.counts.overflows == 2 and model.extra == written
+
+
+def test_float16_weight_with_a_float32_gradient_is_accepted_as_the_scaler_accepts_it():
+    weight = torch.nn.Parameter(torch.ones(1).half())
+    weight.grad_dtype = torch.float32
+    guard, scaler = gradsan.guard(torch.optim.SGD([weight], 0.5)), torch.amp.GradScaler("cpu", 4.0)
+    scaler.scale(weight.float().sum()).backward()
+    scaler.step(guard)
+    assert weight.item() == 0.5
 
 
 def test_float16_weight_without_a_gradient_is_accepted_as_the_scaler_accepts_it():

@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from training import INF, NAN, both_ways, guarded, network, snapshot, train_step
+from training import (
+    INF,
+    NAN,
+    assert_same_bits,
+    both_ways,
+    guarded,
+    network,
+    snapshot,
+    train_step,
+    warnings_in,
+)
 
 import gradsan
 
@@ -37,10 +47,73 @@ def test_weights_are_checked_at_the_interval():
 def test_bad_step_finds_the_broken_weight_behind_it_at_once():
     model, guard = guarded(check_weights_every=None)
     train_step(model, guard)
-    guard.param_groups[0]["lr"] = INF
+    guard.param_groups[0]["weight_decay"] = NAN
     train_step(model, guard)
-    with pytest.raises(gradsan.NonFiniteError, match=r"step 3 stopped.*fc\.weight.*update made them.*lr=inf"):
+    with pytest.raises(
+        gradsan.NonFiniteError, match=r"step 3 stopped.*fc\.weight.*made them.*weight_decay is NaN"
+    ):
         train_step(model, guard)
+
+
+@both_ways
+@pytest.mark.parametrize("rate", [NAN, INF, torch.tensor(NAN)])
+def test_learning_rate_that_is_not_finite_raises_before_the_update(wait, rate):
+    model, guard = guarded(wait=wait)
+    for _ in range(2):
+        train_step(model, guard)
+    before = snapshot(model, guard)[0]
+    guard.param_groups[0]["lr"] = rate
+    with pytest.raises(
+        gradsan.NonFiniteError, match=r"step 3 stopped: the learning rate of param_groups\[0\]"
+    ):
+        train_step(model, guard)
+    assert_same_bits(model.state_dict(), before)
+
+
+def test_zero_over_zero_in_the_update_is_not_blamed_on_the_learning_rate():
+    class Normalised(torch.optim.SGD):
+        def step(self):
+            weight.data -= weight.grad / weight.grad.abs()
+
+    weight = torch.nn.Parameter(torch.ones(2))
+    weight.grad = torch.tensor([0.0, 1.0])
+    with pytest.raises(gradsan.NonFiniteError, match="0 / 0") as stop:
+        gradsan.guard(Normalised([weight])).step()
+    assert "learning rate" not in str(stop.value)
+
+
+@both_ways
+def test_frozen_weight_whose_bits_spell_nan_is_no_fault_and_is_named_when_steps_go_bad(wait):
+    model = network()
+    model.out.packed = torch.nn.Parameter(torch.tensor([NAN, INF]).bfloat16(), requires_grad=False)
+    model, guard = guarded(model, wait=wait, check_weights_every=2)
+    model.load_state_dict(model.state_dict())
+    for index in range(5):
+        train_step(model, guard, index)
+    assert guard.counts.skipped == 0
+    with pytest.raises(gradsan.NonFiniteError, match=r"10 bad steps.*1 NaN and 1 Inf in out\.packed since"):
+        for _ in range(12):
+            train_step(model, guard, fault="nan")
+
+
+def test_frozen_weight_that_breaks_by_itself_stops_the_run():
+    model = network()
+    model.fc.requires_grad_(False)
+    model, guard = guarded(model)
+    train_step(model, guard)
+    model.fc.bias.data[0] = NAN
+    with pytest.raises(gradsan.NonFiniteError, match=r"step 2 stopped: 1 NaN in fc\.bias"):
+        train_step(model, guard)
+
+
+@both_ways
+def test_saving_warns_of_broken_state(wait, caplog):
+    model, guard = guarded(wait=wait)
+    for _ in range(2):
+        train_step(model, guard)
+    guard.state[model.out.bias]["exp_avg_sq"][0] = INF
+    guard.state_dict()
+    assert "being saved holds 1 Inf in out.bias.exp_avg_sq" in warnings_in(caplog)[0]
 
 
 def test_broken_frozen_weight_is_named():

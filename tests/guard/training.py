@@ -97,12 +97,12 @@ def exact_norm(parameters):
 class Dial:
     """One weight whose gradient's norm the test sets."""
 
-    def __init__(self, **options):
-        self.weight = nn.Parameter(torch.zeros(1, dtype=torch.float64))
+    def __init__(self, dtype=torch.float64, **options):
+        self.weight = nn.Parameter(torch.zeros(1, dtype=dtype))
         self.guard = gradsan.guard(torch.optim.SGD([self.weight], 0.0, fused=True), **options)
 
     def step(self, norm):
-        self.weight.grad = torch.tensor([norm], dtype=torch.float64)
+        self.weight.grad = torch.tensor([norm], dtype=self.weight.dtype)
         self.guard.step()
         return self.guard.last
 

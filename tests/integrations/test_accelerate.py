@@ -23,7 +23,7 @@ def test_a_healthy_run_ends_bit_for_bit_where_the_unguarded_one_does(precision, 
 def test_an_overflow_holds_the_scheduler_back_as_it_does_unguarded(fused):
     bare, _ = accelerate_loop(make_accelerator("fp16"), batches(12), None, fused)
     guarded, guard = accelerate_loop(make_accelerator("fp16"), batches(12), {}, fused)
-    assert_same(guarded, bare, buffers=False)
+    assert_same(guarded, bare)
     assert 0 < guard.counts.overflows < 12
 
 
@@ -39,7 +39,7 @@ def test_accelerates_own_clipping_still_works_under_a_scaler():
     data = batches(13, {12: "input"})
     bare, _ = accelerate_loop(make_accelerator("fp16"), data[:12], None, clip=0.5)
     guarded, guard = accelerate_loop(make_accelerator("fp16"), data, {}, clip=0.5)
-    assert_same(guarded, bare, buffers=False)
+    assert_same(guarded, bare)
     assert guard.counts.skipped == 1
 
 
@@ -84,3 +84,12 @@ def test_on_a_gpu_float16_matches_the_unguarded_run_and_a_bad_batch_is_skipped()
     assert_same(guarded, bare, atol=1e-6, buffers=False)
     assert (guard.last.stats.backend, guard.last.reason, guard.counts.overflows > 0) == ("cuda", "loss", True)
     assert guarded.bn.running_mean.isfinite().all()
+
+
+@pytest.mark.parametrize("set_to_none", [None, True, False])
+def test_zero_grad_takes_set_to_none(set_to_none):
+    model = Net()
+    optimizer = make_accelerator().prepare(gradsan.guard(torch.optim.SGD(model.parameters()), model))
+    model(**batches(1)[0])["loss"].backward()
+    optimizer.zero_grad(set_to_none=set_to_none)
+    assert model.out.bias.grad.tolist() == [0, 0] if set_to_none is False else model.out.bias.grad is None

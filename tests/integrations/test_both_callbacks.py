@@ -27,16 +27,26 @@ def test_a_healthy_run_ends_bit_for_bit_where_the_unguarded_one_does(trainer, tm
     random_stream = torch.get_rng_state()
     guarded = trainer.train(tmp_path, batches(23), callback, Net(dropout=0.2), **options)
 
-    assert_same(guarded.model, bare.model, buffers=precision != "float16")  # an overflow restores them
+    assert_same(guarded.model, bare.model)
     assert torch.equal(torch.get_rng_state(), random_stream)
     counts = callback.guard.counts
     assert (counts.steps, counts.skipped, callback.origin) == (12, 0, None)
     assert 0 < counts.overflows < 8 if precision == "float16" else counts.overflows == 0
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+def test_one_non_finite_loss_among_finite_ones_costs_nothing_if_the_gradient_is_finite(trainer, tmp_path):
+    data, callback = batches(12, {0: "loss", 4: "loss"}), trainer.GuardCallback(patience=1)
+    assert_same(
+        trainer.train(tmp_path, data, callback, accumulate=3).model, plain_loop(data, accumulate=3)[0]
+    )
+
+
+@pytest.mark.parametrize("fault", [*FAULTS, "loss"])
 def test_a_bad_batch_costs_its_step_and_nothing_else(trainer, tmp_path, fault, caplog):
-    data, callback = batches(12, {6: fault}), trainer.GuardCallback()
+    data, callback = (
+        batches(12, dict.fromkeys([6, 7, 8] if fault == "loss" else [6], fault)),
+        trainer.GuardCallback(),
+    )
     run = trainer.train(tmp_path, data, callback, accumulate=3)
 
     assert_same(run.model, plain_loop(data, leave_out={2}, accumulate=3)[0])
@@ -94,7 +104,7 @@ def test_under_a_scaler_a_bad_loss_is_a_fault_and_an_overflow_is_not(trainer, tm
     assert counts.overflows > 2
     assert (counts.skipped, callback.guard.incident.step, callback.guard.incident.reason) == (1, 10, "loss")
     assert all(tensor.isfinite().all() for tensor in run.model.state_dict().values())
-    assert run.model.bn.num_batches_tracked == 11 - counts.overflows
+    assert run.model.bn.num_batches_tracked == 11
 
 
 def test_hooks_before_the_step_see_unscaled_gradients(trainer, tmp_path):

@@ -64,7 +64,7 @@ def test_manual_optimisation_under_a_scaler_matches_the_unguarded_run():
     bare, guarded, callback = Manual(), Manual(), GuardCallback()
     for module, each in ((bare, None), (guarded, callback)):
         fit(module, batches(12), each, plugins=MixedPrecision("16-mixed", "cpu", cpu_scaler()))
-    assert_same(guarded, bare, buffers=False)
+    assert_same(guarded, bare)
     assert 0 < callback.guard.counts.overflows < 12
 
 
@@ -237,7 +237,6 @@ class Drawing(Module):
         (Optimizing(torch.optim.LBFGS), {}, {}, "between calls of its closure"),
         (Optimizing(lambda weights: gradsan.guard(torch.optim.SGD(weights))), {}, {}, "guarded already"),
         (Module(Net()), {"wait": False}, {}, "needs a fused optimizer"),
-        (TwoOptimizers(), {"wait": False}, {}, "several optimizers"),
         (Drawing(Net()), {"explain": True}, {}, "dataloader_iter"),
     ],
 )
@@ -257,3 +256,33 @@ def test_an_optimizer_that_replaces_another_is_refused_before_it_steps():
     with pytest.raises(ValueError, match="replaced after training started"):
         fit(module, batches(2), GuardCallback(), max_epochs=2)
     assert_same(module.net, plain_loop(batches(2))[0], buffers=False)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_hooks_get_the_trainers_own_optimizer(precision):
+    seen = []
+
+    class Looking(Module):
+        def on_before_optimizer_step(self, optimizer):
+            seen.append(optimizer)
+
+    trainer = lightning_trainer(GuardCallback(), precision=precision)
+    trainer.fit(Looking(Net()), torch.utils.data.DataLoader(batches(2), batch_size=None))
+    assert seen == 2 * trainer.optimizers and type(seen[0]) is torch.optim.AdamW
+
+
+@pytest.mark.parametrize("has_scaler", [True, False])
+def test_optimizer_that_fabric_has_set_up_is_refused_if_it_hides_a_scaler(has_scaler):
+    from lightning.fabric import Fabric, plugins
+
+    precision = plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu"))
+    fabric, net = Fabric(accelerator="cpu", plugins=[precision] if has_scaler else None), Net()
+    model, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters()))
+    if has_scaler:
+        with pytest.raises(ValueError, match=r"guard\(\) before fabric\.setup"):
+            gradsan.guard(optimizer, model)
+    else:
+        optimizer = gradsan.guard(optimizer, model)
+        fabric.backward(model(**batches(1, {0: "input"})[0])["loss"])
+        optimizer.step()
+        assert optimizer.last.skipped and gradsan.scan(net.state_dict()).finite

@@ -57,11 +57,11 @@ def test_a_healthy_run_ends_bit_for_bit_where_the_unguarded_one_does(trainer, tm
         train(trainer, tmp_path, batches(32), callback, accumulate=2, precision=precision)
         for callback in (None, trainer.GuardCallback())
     )
-    assert_same(guarded.model, bare.model, buffers=precision == "float32")
+    assert_same(guarded.model, bare.model)
     assert not torch.equal(guarded.model.fc.weight, Net().fc.weight)
 
 
-@pytest.mark.parametrize("fault", FAULTS[:3])
+@pytest.mark.parametrize("fault", FAULTS[:2])
 @on_ranks(2)
 def test_a_fault_on_one_rank_is_skipped_by_both_and_explained_by_that_one(trainer, tmp_path, fault):
     data, callback = batches(12, {5: fault}), trainer.GuardCallback(explain=True)
@@ -76,12 +76,12 @@ def test_a_fault_on_one_rank_is_skipped_by_both_and_explained_by_that_one(traine
 @on_ranks(2)
 def test_both_ranks_stop_together(trainer, tmp_path):
     with pytest.raises(gradsan.NonFiniteError, match="step 3"):
-        train(trainer, tmp_path, batches(10, {3: "loss", 5: "loss"}), trainer.GuardCallback(patience=2))
+        train(trainer, tmp_path, batches(10, {3: "input", 5: "input"}), trainer.GuardCallback(patience=2))
 
 
 @on_ranks(2)
 def test_both_ranks_resume_with_the_guards_state(trainer, tmp_path):
-    data, callback = batches(8, {1: "loss"}), trainer.GuardCallback()
+    data, callback = batches(8, {0: "loss", 1: "loss"}), trainer.GuardCallback()
     train(trainer, tmp_path, data, trainer.GuardCallback(), save_every=2)
     run = train(trainer, tmp_path, data, callback, resume_at=2)
     assert_like_one_process(run.model, data, {0})

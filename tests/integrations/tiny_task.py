@@ -5,7 +5,8 @@ import math
 import torch
 from torch import nn
 
-FAULTS = ("input", "gradient", "loss", "spike")
+# Each spoils its step. So does "loss", an Inf with a finite gradient, if all the step's batches have it.
+FAULTS = ("input", "gradient", "spike")
 
 
 class Net(nn.Module):
@@ -22,7 +23,7 @@ class Net(nn.Module):
 
 
 def batches(count, faults=None):
-    """`faults` maps a batch's index to one of FAULTS."""
+    """`faults` maps a batch's index to one of FAULTS, or to "loss"."""
     return [_batch(index, (faults or {}).get(index)) for index in range(count)]
 
 

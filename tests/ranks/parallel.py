@@ -47,10 +47,14 @@ class Net(nn.Module):
         torch.manual_seed(0)
         self.norm, self.up, self.down = nn.LayerNorm(4), nn.Linear(4, 8), nn.Linear(8, 3)
         self.head = nn.Linear(3, 1)  # one row, so some shards are empty
-        self.register_buffer("level", torch.zeros(4))
+        self.levels = nn.BatchNorm1d(4, affine=False)  # only for its statistics
+
+    @property
+    def level(self):
+        return self.levels.running_mean
 
     def forward(self, x):
-        self.level.lerp_(x.detach().mean(0), 0.5)
+        self.levels(x.detach())
         return self.head(self.down(self.up(self.norm(x)).tanh()))
 
 

@@ -71,7 +71,7 @@ def test_ranks_that_average_by_hand_agree_on_a_watched_term():
     optimizer = gradsan.guard(torch.optim.AdamW(net.parameters()), net)
     loss_of(net(batch(0, 0))).backward()
     norm = torch.nn.utils.get_total_norm([p.grad for p in net.parameters()]).item()
-    optimizer.watch(kl=NAN if dist.get_rank() else 0.0)
+    optimizer.watch(kl=NAN if dist.get_rank() else None)
     optimizer.step()
     assert optimizer.last.skipped and optimizer.last.norm == pytest.approx(norm, rel=1e-5)
 
@@ -84,6 +84,61 @@ def test_a_gradient_that_ddp_does_not_average_is_agreed_on():
     temperature.grad = torch.tensor(NAN if run.is_last else 1.0)
     run.optimizer.step()
     assert run.optimizer.last.skipped
+
+
+@pytest.mark.parametrize("terms", [{"aux": None}, {}, None], ids=["None", "nothing", "no call"])
+@on_ranks(2)
+def test_a_rank_may_have_no_term_to_watch(terms):
+    guarded, bare = Run("ddp"), Run("ddp", guarded=False)
+    for step in range(4):
+        guarded.optimizer.zero_grad()
+        own = {"aux": guarded.backward(step)}
+        if (given := terms if guarded.is_last and step == 2 else own) is not None:
+            guarded.optimizer.watch(**given)
+        guarded.optimizer.step()
+        bare.step(step)
+    assert_same(guarded.snapshot(), bare.snapshot())
+
+
+@pytest.mark.parametrize("wrapped_first", [True, False])
+@on_ranks(2)
+def test_a_parameter_that_one_rank_alone_trains_is_part_of_the_verdict_of_all(wrapped_first):
+    net, probe = Net(), nn.Parameter(torch.ones(()))
+    model = DistributedDataParallel(net) if wrapped_first else None
+    optimizer = gradsan.guard(torch.optim.SGD([*net.parameters(), *[probe] * dist.get_rank()], 0.1), net)
+    model = model or DistributedDataParallel(net)
+    for step, factor in enumerate([1, NAN, 1]):
+        optimizer.zero_grad()
+        (loss_of(model(batch(step, dist.get_rank()))) + probe * factor).backward()
+        optimizer.step()
+    assert optimizer.counts.skipped == 1
+    assert_all_agree(net.up.weight.tolist())
+
+
+@pytest.mark.parametrize("when", ["after backward, on one rank", "before backward, on all"])
+@under("ddp", "fsdp2")
+def test_a_closure_that_raises_costs_its_step_on_every_rank(kind, when):
+    guarded, bare, errors = Run(kind), Run(kind, guarded=False), []
+
+    def closure():
+        if step == 1 and when.startswith("before"):
+            raise torch.OutOfMemoryError
+        guarded.optimizer.zero_grad()
+        loss = guarded.backward(step)
+        if step == 1 and guarded.is_last:
+            raise torch.OutOfMemoryError
+        return loss
+
+    for step in range(3):
+        try:
+            guarded.optimizer.step(closure)
+        except torch.OutOfMemoryError:
+            errors.append(step)
+        if step != 1:
+            bare.step(step)
+    assert errors == [1] * (guarded.is_last or when.startswith("before"))
+    assert_same(guarded.snapshot(), bare.snapshot())
+    assert_all_agree(guarded.optimizer.guard_state_dict())
 
 
 @on_ranks(2)

@@ -131,11 +131,21 @@ def test_a_shard_that_is_all_bad_is_repaired_if_another_has_good_values(kind):
 
 
 @under()
+def test_term_that_is_finite_on_some_ranks_does_not_cost_the_step(kind):
+    run = Run(kind)
+    with warnings_of_all() as warnings:
+        run.optimizer.watch(loss=run.backward(0), kl=NAN if run.is_last else 1.0)
+        run.optimizer.step()
+    assert not run.optimizer.last.skipped
+    assert warnings == ['step 1: loss term "kl" was NaN in some of its values. The step was taken.']
+
+
+@under()
 def test_one_rank_s_bad_loss_term_skips_the_step_everywhere_and_names_the_rank(kind):
     run = Run(kind)
     before = run.snapshot()
     with warnings_of_all() as warnings:
-        run.optimizer.watch(loss=run.backward(0), kl=NAN if run.is_last else 1.0)
+        run.optimizer.watch(loss=run.backward(0), kl=NAN if run.is_last else None)
         run.optimizer.note(batch=f"of rank {dist.get_rank()}")
         run.optimizer.step()
     last_rank = dist.get_world_size() - 1
@@ -233,7 +243,7 @@ def test_a_bad_step_costs_eight_all_reduces_whose_tables_do_not_grow_with_the_ra
     vote, lengths, testimony, digests, more_lengths, listed, *tables = sizes
     assert lengths == digests == more_lengths == 8 * dist.get_world_size()
     assert (vote, listed, tables) == (128, len(json.dumps(names)), [56 * len(names), 8 * len(names)])
-    assert testimony < 200  # from the one rank that has something to tell
+    assert testimony < 250  # from the one rank that has something to tell: a term and two buffers
 
 
 @under("fsdp2", "fsdp1-hybrid", "ddp")

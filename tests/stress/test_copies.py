@@ -1,6 +1,8 @@
 """A guard that is copied or pickled at an odd moment goes on as the original does."""
 
 import pickle
+import pickletools
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from guard.training import (
     NAN,
     assert_same_bits,
     backward,
+    bare_run,
     both_ways,
     each_way_to_copy,
     guarded,
@@ -19,7 +22,8 @@ from guard.training import (
 )
 
 import gradsan
-from gradsan.guarding.supervisor import Supervisor
+
+STORED = Path(__file__).parents[1] / "stored"
 
 
 @each_way_to_copy
@@ -69,18 +73,26 @@ def test_copy_restores_a_buffer_that_was_rebound_before_it_was_made(duplicate):
     assert model.bn.running_mean.tolist() == [0] * 6
 
 
-@pytest.mark.parametrize("changed", [False, True])
 @each_way_to_copy
-def test_copy_knows_whether_a_large_buffer_has_changed(duplicate, changed):
+def test_copy_mends_a_large_buffer_from_the_values_of_before_it_was_made(duplicate):
     model = network()
-    model.register_buffer("table", torch.zeros(2**19, dtype=torch.int32).add_(1).add_(1))
+    model.register_buffer("table", torch.ones(2**19))
     model, optimizer = guarded(model)
-    train_step(model, optimizer)
-    if changed:
-        model.table.add_(1)
+    model.table[:2] = torch.tensor([NAN, 2])
     model, optimizer = duplicate((model, optimizer))
+    train_step(model, optimizer, fault="nan")
+    assert model.table[:3].tolist() == [1, 2, 1]
+
+
+@each_way_to_copy
+def test_copy_of_a_guard_without_a_model_finds_the_copied_one(duplicate):
+    model = network()
+    optimizer = gradsan.guard(torch.optim.SGD(model.parameters(), 0.1))
+    optimizer, model = duplicate((optimizer, model))
     train_step(model, optimizer)
-    assert optimizer._supervisor.buffers.entries[0].record.changes == changed
+    before = snapshot(model, optimizer)
+    train_step(model, optimizer, fault="input")
+    assert_same_bits(snapshot(model, optimizer), before)
 
 
 @both_ways
@@ -108,15 +120,29 @@ def test_copy_excuses_only_the_inf_that_the_original_does(duplicate, wait):
         train_step(model, optimizer)
 
 
-def test_guard_that_was_pickled_without_its_copies_and_report_still_opens(monkeypatch):
-    model, optimizer = guarded(max_norm=0.5)
-    train_step(model, optimizer)
-    whole = Supervisor.__getstate__
-    with monkeypatch.context() as patch:
-        patch.setattr(Supervisor, "__getstate__", lambda self: whole(self)[:9])
-        data = pickle.dumps((model, optimizer))
-    model, loaded = pickle.loads(data)
-    assert loaded.guard_state_dict() == optimizer.guard_state_dict()
-    before = snapshot(model, loaded)
-    train_step(model, loaded, fault="input")
-    assert_same_bits(snapshot(model, loaded), before)
+def test_pickle_names_only_the_public_class():
+    model, optimizer = guarded()
+    train_step(model, optimizer, fault="input")
+    named = [str(argument) for _, argument, _ in pickletools.genops(pickle.dumps(optimizer, protocol=2))]
+    assert [name for name in named if name.startswith("gradsan") and " " in name] == ["gradsan Guard"]
+
+
+@pytest.mark.parametrize("kind", ["waiting", "not waiting", "joint"])
+def test_guard_that_release_0_2_0_pickled_in_the_middle_of_a_bad_step_goes_on(kind):
+    """Each has had two good steps and a bad one, and then a NaN batch, a NaN term and a note."""
+    model, optimizer = torch.load(STORED / "guards-0.2.0.pt", weights_only=False)[kind]
+    last, incident = optimizer.last, optimizer.incident
+    assert (last.step, last.reason, last.bad, last.stats.nan) == (3, "gradient", ["fc.weight"], 1)
+    assert last.metrics()["gradsan/skip_norm"] == 100 and last.stats.norm == pytest.approx(last.norm)
+    assert (incident.step, incident.options["patience"], optimizer.counts.skipped) == (3, 7, 1)
+    assert isinstance(optimizer.inner, list) == (kind == "joint")
+
+    optimizer.step()
+    incident = optimizer.incident
+    assert (incident.reason, incident.notes, "kl" in incident.bad) == ("loss", {"batch": 3}, True)
+    assert [(past.step, past.skipped) for past in incident.history] == [(n, n > 2) for n in (1, 2, 3, 4)]
+    train_step(model, optimizer, 4)
+    expected = bare_run([0, 1, 4])[0].state_dict() | {"out.mask": torch.tensor([-INF, 0])}
+    # Another CPU may have rounded the stored steps otherwise. The bias before BatchNorm sees only that noise.
+    for name in expected.keys() - {"fc.bias", "bn.running_mean"}:
+        torch.testing.assert_close(model.state_dict()[name], expected[name], rtol=1e-3, atol=1e-4)

@@ -101,7 +101,7 @@ def test_buffer_may_be_reset_to_the_inf_that_it_held_when_wrapped(wait):
     model = network()
     model.register_buffer("lowest", torch.tensor(INF))
     model, optimizer = guarded(model, wait=wait)
-    for value, expected in [(2, 2), (1, 1), (INF, INF), (3, 3), (-INF, 3)]:
+    for value, expected in [(2, 2), (1, 1), (INF, INF), (3, 3), (NAN, 3)]:
         model.lowest.fill_(value)
         train_step(model, optimizer)
         assert model.lowest == expected

@@ -6,7 +6,6 @@ of its user's sight. So those that were not given are looked up among the proces
 
 from __future__ import annotations
 
-import gc
 import sys
 import weakref
 from collections.abc import Iterable, Sequence
@@ -15,16 +14,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gradsan.compat.heap import instances
+
 _seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-
-
-def instances(kind: type) -> list[Any]:
-    """Every live object of a class, but for those that `gc.freeze` has hidden. It takes tens of ms."""
-    kinds = [kind]
-    for known in kinds:
-        kinds += type.__subclasses__(known)
-    # An instance refers to its class. isinstance would ask each object for __class__, and wake lazy proxies.
-    return [item for item in gc.get_referrers(*kinds) if any(type(item) is known for known in kinds)]
 
 
 def is_flattened(parameter: Any) -> bool:

@@ -43,6 +43,11 @@ class TensorFigures:
         max_abs = float(f"{stats.max_abs:.3g}")  # in full, it would be one of the elements
         return cls(str(name), stats.numel, stats.nan, stats.posinf, stats.neginf, stats.norm, max_abs)
 
+    @classmethod
+    def of_each(cls, stats: "Stats") -> list["TensorFigures"]:
+        """Of the entries that hold values."""
+        return [cls.of(name, entry) for name, entry in stats.items() if entry.numel]
+
     @property
     def nonfinite(self) -> int:
         return self.nan + self.posinf + self.neginf
@@ -82,6 +87,7 @@ class Incident:
     faults_by_rank: list[int] = field(default_factory=list)  # how often each rank has
     time: str = field(default_factory=lambda: datetime.now(timezone.utc).isoformat(timespec="seconds"))
     environment: dict[str, str] = field(default_factory=environment)
+    name: str | None = None  # of the guard
 
     def __post_init__(self) -> None:
         # A snapshot: holds on to none of the user's objects, and so can always be pickled.
@@ -99,7 +105,7 @@ class Incident:
     def load(cls, path: str | os.PathLike[str]) -> "Incident":
         """Read a saved incident. A file that is not one is a ValueError that says why."""
         try:
-            return _from_dict(_read_json(Path(path)))
+            return incident_from_dict(_read_json(Path(path)))
         except ValueError as error:
             raise ValueError(f"{printable(path)} is not a readable gradsan incident: {error}") from None
 
@@ -114,7 +120,11 @@ class Incident:
 
     @property
     def headline(self) -> str:
-        return printable(f"step {self.step} {self.action}: {self.reason}")
+        return printable(f"step {self.step}{self._of_guard} {self.action}: {self.reason}")
+
+    @property
+    def _of_guard(self) -> str:
+        return "" if self.name is None else f" of {self.name}"
 
     def __repr__(self) -> str:
         return f"<Incident: {self.headline}>"
@@ -181,7 +191,7 @@ def _read_json(path: Path) -> object:
         raise ValueError("there is not enough memory to read it") from None
 
 
-def _from_dict(stored: object) -> Incident:
+def incident_from_dict(stored: object) -> Incident:
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise ValueError(f'it lacks "format": "{FORMAT}"')
     version = decode(int, stored.get("version"), "its version")

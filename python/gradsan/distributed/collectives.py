@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradsan.compat.distributed import device_types
+
 Group = Any  # a ProcessGroup, which a torch built without the distributed package lacks
 
 has_ranks: Callable[[], bool] = dist.is_initialized if dist.is_available() else lambda: False
@@ -101,7 +103,7 @@ def _doubles(numbers: Sequence[Any]) -> Tensor:
 
 def _device_for(group: Group, preferred: torch.device) -> torch.device:
     """The host, where the numbers are, unless the group's backend cannot reach it, as NCCL cannot."""
-    kinds = [device.type for device in group._device_types]
+    kinds = device_types(group)
     if not kinds or "cpu" in kinds:
         return torch.device("cpu")
     return preferred if preferred.type in kinds else torch.device(kinds[0])

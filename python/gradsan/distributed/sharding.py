@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gradsan import _native
 from gradsan.arrays import dtensor_class
+from gradsan.compat.distributed import flat_sharding, local_tensor, mesh_and_placements, root_of
 from gradsan.compat.wrappers import fsdp_owners, is_flattened
 from gradsan.distributed.collectives import Group, Team, overlap
 from gradsan.stats import TOTAL, Stats
@@ -125,11 +126,11 @@ def _shard_of(parameter: Any) -> Shard:
     gradient = parameter.grad
     if gradient is None:
         return Shard(None)
-    if gradient._spec.placements != parameter._spec.placements:
+    if mesh_and_placements(gradient)[1] != mesh_and_placements(parameter)[1]:
         # The optimizer would do the same, and again for each operation that reads it.
         with torch.no_grad():
             parameter.grad = gradient = gradient.redistribute(placements=parameter.placements)
-    return Shard(gradient._local_tensor)
+    return Shard(local_tensor(gradient))
 
 
 def _layouts(parameters: Sequence[Any], modules: Iterable[nn.Module]) -> list[Layout]:
@@ -139,7 +140,7 @@ def _layouts(parameters: Sequence[Any], modules: Iterable[nn.Module]) -> list[La
     def layout_of(parameter: Any) -> Layout:
         if not isinstance(parameter, dtensor):
             return _flat_layout(units[parameter]) if parameter in units else Layout()
-        mesh, placements = parameter._spec.mesh, parameter._spec.placements
+        mesh, placements = mesh_and_placements(parameter)
         if (key := (id(mesh), placements)) not in known:
             known[key] = _mesh_layout(mesh, placements)
         return known[key]
@@ -153,17 +154,15 @@ def _mesh_layout(mesh: Any, placements: Sequence[Any]) -> Layout:
     if mesh.get_coordinate() is None:  # this rank holds none of it
         return Layout()
     split = (mesh.size(axis) for axis, placement in enumerate(placements) if not placement.is_replicate())
-    root = getattr(mesh, "_root_mesh", None) or mesh
-    return Layout(tuple(mesh.get_all_groups()), math.prod(split), tuple(root.get_all_groups()))
+    return Layout(tuple(mesh.get_all_groups()), math.prod(split), tuple(root_of(mesh).get_all_groups()))
 
 
 def _flat_layout(unit: Any) -> Layout:
-    handle = unit._handle
-    if any(extension is not None for extension in handle.flat_param._param_extensions):
+    shards, holds_dtensors, replicas = flat_sharding(unit)
+    if holds_dtensors:
         raise ValueError(
             "FSDP1 over tensor parallelism mixes sharded and replicated values in one flat tensor, "
             "whose norm cannot be told; use fully_shard"
         )
-    replicas = getattr(unit, "_inter_node_pg", None)  # under hybrid sharding
     groups = (unit.process_group,) if replicas is None else (unit.process_group, replicas)
-    return Layout(groups, unit.process_group.size() if handle.uses_sharded_strategy else 1)
+    return Layout(groups, unit.process_group.size() if shards else 1)

@@ -1,129 +1,216 @@
-"""The guard's records in a device's memory, and the two kernels that work on them."""
+"""guard(wait=False): the device decides each step, and the host hears later.
 
-import struct
-from array import array
-from collections.abc import Iterable, Sequence
-from typing import Any
+A step that the device cannot judge alone, such as the first, goes to the host. Between such steps the device
+holds the true record, and the host's is out of date.
+"""
+
+import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from gradsan import _native
-from gradsan.arrays import bytes_of
+from gradsan._native import Batch
 from gradsan.backends import chosen
-from gradsan.backends.cuda import CudaBackend, CudaLedger
-from gradsan.guarding.buffers import Buffer
+from gradsan.backends.portable import PortableBackend
+from gradsan.compat.grad_scaler import forget_scaling
+from gradsan.compat.optimizers import can_skip_on_device
+from gradsan.guarding.device_kernels import DeviceKernels, can_copy, has_kernels
 from gradsan.guarding.findings import Findings
-from gradsan.guarding.journal import Journal
+from gradsan.guarding.judge import HostJudge
+from gradsan.guarding.options import Options
+from gradsan.guarding.report.log import GuardLog
+from gradsan.guarding.state.model_state import ModelState
+from gradsan.guarding.state.weights import WeightScan
 from gradsan.stats import Stats
+from gradsan.text import printable
 
-_THREADS = 256
-_PIECE_BYTES = 2**16
-
-
-def can_judge_on(device: torch.device) -> bool:
-    return chosen[str(device)].name in ("cpu", "cuda")
-
-
-def can_copy(buffer: Buffer) -> bool:
-    """Whether the buffer and its copy are the same run of bytes."""
-    live, copy = buffer.live, buffer.copy
-    if live is None or copy is None or type(live) is not Tensor or live.layout is not torch.strided:
-        return False
-    if (live.shape, live.dtype, live.device) != (copy.shape, copy.dtype, copy.device):
-        return False
-    strides = zip(live.shape, live.stride(), copy.stride(), strict=True)
-    alike = all(size == 1 or ours == theirs for size, ours, theirs in strides)
-    return alike and not (live.is_conj() or live.is_neg() or live.is_quantized)
+_MUST_WAIT = (
+    "this step has to wait for the GPU, which a capture forbids. Take a few good steps just like it before "
+    "the capture, and again after loading a checkpoint or changing the model."
+)
 
 
 class DeviceJudge:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.journal = Journal(device)
-        self.factor = torch.ones((), dtype=torch.float64, device=device)
-        self.found_inf = torch.zeros((), dtype=torch.float32, device=device)
-        self._event_count = torch.zeros((), dtype=torch.int64, device=device)
-        self._memory: dict[str, Tensor] = {}
-        self._piece_count = self._buffer_count = 0
-        self._backend = backend = chosen[str(device)]
-        if isinstance(backend, CudaBackend):  # now, since a capture may come next
-            for kernel in ("judge_step", "settle_buffers"):
-                backend.device.load("guard.cu", kernel)
+    def __init__(self, host: HostJudge, state: ModelState, options: Options, log: GuardLog) -> None:
+        self._host, self._state, self._options, self._log = host, state, options, log
+        self._kernels: DeviceKernels | None = None
+        self._has_record = False
+        self._has_queued = False  # whether there may be steps that the host has not heard of
+        self._weight_scans: dict[int, WeightScan] = {}  # by the step whose report shows that they are done
+        self._setup: object = None  # what `_read_setup` gave when the device took over
+        # A fused optimizer makes a parameter's state even in a step that it skips, and SGD leaves that
+        # uninitialised. So the host judges the first update of each parameter.
+        self._updated: set[Tensor] = set()
+        self._optimizer_setup: object = None
 
-    def upload(self, record: _native.GuardRecord, buffers: Sequence[Buffer]) -> None:
-        pieces = array("q")
-        for index, buffer in enumerate(buffers):
-            if can_copy(buffer):
-                assert buffer.live is not None and buffer.copy is not None
-                live, copy, size = buffer.live.data_ptr(), buffer.copy.data_ptr(), buffer.copy.nbytes
-                for start in range(0, size, _PIECE_BYTES):
-                    pieces.extend((live + start, copy + start, min(_PIECE_BYTES, size - start), index))
-        self._store("pieces", pieces.tobytes())
-        self._store("buffer_records", b"".join(bytes(buffer.record) for buffer in buffers))
-        self._store("actions", bytes(8 * len(buffers)))
-        self._store("record", bytes(record))
-        self._piece_count, self._buffer_count = len(pieces) // 4, len(buffers)
-        self.journal.step = record.counts.steps
+    # Who judges
 
-    def _store(self, name: str, data: bytes) -> None:
-        """In place where it can be, since a graph holds the address."""
-        host = torch.frombuffer(bytearray(data or b"\0"), dtype=torch.uint8)
-        if name in self._memory and len(self._memory[name]) == len(host):
-            self._memory[name].copy_(host)
-        elif self.journal.captured:
-            raise ValueError("the model's buffers are not those that a CUDA graph captured with the step")
-        else:
-            self._memory[name] = host.to(self.device, copy=True)
+    def check_setup(self) -> None:
+        tensors, buffers = self._state.tensors, self._state.buffers
+        for optimizer in tensors.optimizers:
+            if not can_skip_on_device(optimizer):
+                raise ValueError(
+                    f"wait=False needs a fused optimizer, which can skip a step on the device, and this "
+                    f"{type(optimizer).__name__} is not one. Use Adam, AdamW, SGD or Adagrad with fused=True "
+                    "in every group; loading an unfused checkpoint clears that."
+                )
+        # For modules that the guard found by itself, the host steps in where the device cannot serve.
+        entries = {} if tensors.model is None else buffers.name_of
+        lives = [live for entry in entries if (live := entry.live) is not None]
+        devices = sorted({str(tensor.device) for tensor in (*tensors.parameters, *lives)})
+        if len(devices) > 1:
+            raise ValueError(f"wait=False needs all parameters and buffers on one device, not on {devices}")
+        if devices and isinstance(chosen[devices[0]], PortableBackend):
+            raise ValueError(f"wait=False needs gradsan's own kernels, and there are none for {devices[0]}")
+        for entry, name in entries.items():
+            old, new = entry.tensor, entry.live
+            moved = old is None or new is None or (old.device, old.dtype) != (new.device, new.dtype)
+            if new is not old and not moved:
+                raise ValueError(
+                    f"buffer {printable(name)} was rebound to a new tensor, which wait=False cannot undo on "
+                    "the device. Update it in place, or use wait=True."
+                )
 
-    def download(self) -> tuple[_native.GuardRecord, list[_native.BufferRecord], int]:
-        """Waits for the device. Returns the records, and the number of events so far."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)  # a graph may have been replayed on any stream
-        record, data = (bytes_of(self._memory[name]) for name in ("record", "buffer_records"))
-        size = _native.BufferRecord.size
-        starts = range(0, len(data) - size + 1, size)
-        buffers = [_native.BufferRecord.from_bytes(data[start : start + size]) for start in starts]
-        return _native.GuardRecord.from_bytes(record), buffers, int(self._event_count)
+    def is_capturing(self) -> bool:
+        parameters = self._state.tensors.parameters
+        return bool(parameters) and parameters[0].is_cuda and torch.cuda.is_current_stream_capturing()
 
-    def judge(self, ticket: int, findings: Findings, weights: Stats, excused: int) -> None:
-        """Queues the verdict, which sets `factor` and `found_inf`, and the saving or restoring of buffers."""
-        memory, journal = self._memory, self.journal
-        terms = self._stacked(findings.terms.values()) if findings.terms else None
-        scaler = [None if value is None else self._scalar(value, torch.float32) for value in findings.scaling]
-        ledgers = [self._ledger(stats) for stats in (findings.gradients, findings.buffers, weights)]
-        arguments = (  # in the order of JudgeArgs
-            *(memory["record"], memory["buffer_records"], self._event_count),
-            *(journal.reports, journal.events, journal.event_bytes),
-            *(self.factor, self.found_inf, memory["actions"], ticket),
-            *(ledgers[0], len(findings.gradients._names or ()), ledgers[1], self._buffer_count),
-            *(terms, len(findings.terms), ledgers[2], excused, *scaler),
+    def refuse_changes_in_capture(self) -> None:
+        if self.is_capturing() and not self._state.is_current():
+            raise ValueError(_MUST_WAIT)
+
+    def can_judge(self, findings: Findings) -> bool:
+        """Whether all is as it was when the device took over."""
+        rates = (group["lr"] for group in self._state.tensors.groups())
+        return (
+            self._kernels is not None
+            and self._has_record
+            and not (self._state.weights.unproven or findings.given_up)
+            and self._setup == self._read_setup()
+            and all(parameter.grad is None for parameter in self._never_updated)
+            and not any(entry.was_written() for entry in self._left_to_host)
+            and all(math.isfinite(rate) for rate in rates if not isinstance(rate, Tensor) or rate.is_cpu)
+            and self._kernels.queue.has_room(len(findings.terms), *self._sizes())
         )
-        self._launch("judge_step", 1, arguments)
-        if self._piece_count:
-            self._launch("settle_buffers", self._piece_count, (memory["pieces"], memory["actions"]))
 
-    def _launch(self, kernel: str, blocks: int, arguments: Sequence[Tensor | int | None]) -> None:
-        words = [value.data_ptr() if isinstance(value, Tensor) else value or 0 for value in arguments]
-        packed = struct.pack(f"{len(words)}Q", *words)
-        if isinstance(self._backend, CudaBackend):
-            self._backend.launch("guard.cu", kernel, blocks, _THREADS, packed)
-        else:
-            _native.run_guard_kernel(kernel, blocks, packed)
+    def _sizes(self) -> tuple[int, int]:
+        return len(self._state.tensors.names), len(self._state.buffers.names)
 
-    def _ledger(self, stats: Stats) -> Tensor | int | None:
-        source = stats._source
-        if isinstance(source, CudaLedger):
-            return source.address
-        if not stats.numel:
-            return None
-        return torch.frombuffer(bytearray(stats._ledger()), dtype=torch.uint8).to(self.device)
+    def _read_optimizer_setup(self) -> object:
+        """What changes when state must be made anew, as after it was removed or emptied."""
+        tensors = self._state.tensors
+        return (
+            [parameter.device for parameter in tensors.parameters[:1]],
+            [(len(o.state), list(o.state.values()).count({})) for o in tensors.optimizers],
+            [(group.get("fused"), bool(group.get("momentum"))) for group in tensors.groups()],
+        )
 
-    def _scalar(self, value: Any, dtype: torch.dtype) -> Tensor:
-        if isinstance(value, Tensor) and (value.device == self.device or not value.is_cpu):
-            return value.to(self.device, dtype)
-        return torch.full((), float(value), dtype=dtype, device=self.device)  # a copy would wait
+    def _read_setup(self) -> object:
+        buffers = self._state.buffers
+        addresses = list(map(Tensor.data_ptr, self._copied))
+        return self._read_optimizer_setup(), id(self._state.tensors.parameters), buffers.identities, addresses
 
-    def _stacked(self, values: Iterable[Any]) -> Tensor:
-        scalars = [self._scalar(value, torch.float64) for value in values]
-        return scalars[0] if len(scalars) == 1 else torch.stack(scalars)
+    def has_replays(self) -> bool:
+        return self._kernels is not None and self._kernels.queue.captured and not self.is_capturing()
+
+    def prepare_to_wait(self) -> None:
+        if self.is_capturing():
+            raise ValueError(_MUST_WAIT)
+        self._release_optimizers()  # Ctrl-C may have cut `abandon` short
+        self.check_setup()
+
+    def hand_back(self) -> None:
+        """After `finish`."""
+        self._has_record = False
+
+    def take_over(self, findings: Findings | None = None) -> None:
+        """After a step that the host judged."""
+        state, parameters = self._state, self._state.tensors.parameters
+        if (setup := self._read_optimizer_setup()) != self._optimizer_setup:
+            self._optimizer_setup, self._updated = setup, set()
+        if findings is not None and not findings.verdict.skipped:
+            self._updated.update(parameter for parameter in parameters if parameter.grad is not None)
+        if not parameters or not has_kernels(device := parameters[0].device):
+            return  # the kernels have failed, a warning has said so, and the host judges every step
+        self._never_updated = [parameter for parameter in parameters if parameter not in self._updated]
+        copied = {entry for entry in state.buffers.name_of if can_copy(entry, device)}
+        self._copied = [t for entry in copied for t in (entry.live, entry.copy) if t is not None]
+        self._left_to_host = [entry for entry in state.buffers.name_of if entry not in copied]
+        if any(entry.is_statistic and entry.live is not None for entry in self._left_to_host):
+            return  # BatchNorm's writes do not show in `was_written`
+
+        if self._kernels is None or self._kernels.device != device:
+            self._kernels = DeviceKernels(device, self._options.check_interval, self._log)
+        self._kernels.queue.make_room(len(findings.terms) if findings else 0, *self._sizes())
+        self._kernels.upload(self._host.record, state.buffers, copied)
+        self._setup, self._has_record = self._read_setup(), True
+
+    def loaded(self) -> None:
+        self._optimizer_setup = None
+        if (
+            self._kernels is not None and self._kernels.queue.captured
+        ):  # a replay may come before the next step
+            self.take_over()
+
+    def abandon(self) -> None:
+        self._setup = None  # the queue may have been left halfway, so the next step hears all
+        self._release_optimizers()
+
+    def _release_optimizers(self) -> None:
+        for optimizer in self._state.tensors.optimizers:
+            forget_scaling(optimizer)
+
+    # One step
+
+    def scan_buffers(self) -> Stats:
+        return self._state.buffers.scan(with_copies=True)
+
+    def decide(self, gradients: Batch, findings: Findings) -> bool:
+        kernels, capturing = self._kernels, self.is_capturing()
+        assert kernels is not None
+        self._has_queued = True  # before the launch, so that an interrupt cannot hide that from the host
+        ticket = kernels.queue.issue_ticket(findings, self._state.buffers.names, capturing)
+        kernels.judge(ticket, gradients, findings)
+        for optimizer in self._state.tensors.optimizers:
+            optimizer.found_inf = kernels.found_inf  # type: ignore[attr-defined]
+        if not capturing:
+            kernels.queue.expect(ticket)
+        return True
+
+    def commit(self, findings: Findings) -> Iterator[Findings]:
+        assert self._kernels is not None
+        self._release_optimizers()
+        if self.is_capturing():
+            return
+        queue, weights = self._kernels.queue, self._state.weights
+        yield from map(self._conclude, queue.finished(in_lockstep=self._host.ranks.topology is not None))
+        if weights.due:
+            self._weight_scans[queue.next_step] = self._state.scan_weights(waits=False)
+            weights.scanned()
+
+    def finish(self) -> Iterator[Findings]:
+        """Waits for the device, and gives the unreported steps. The last has all its figures."""
+        kernels = self._kernels
+        if kernels is None or not self._has_record or not (self._has_queued or kernels.queue.captured):
+            return
+        self._host.record, evidence_count = kernels.download()
+        heard, self._has_queued = kernels.queue.all(self._host.record.counts.steps, evidence_count), False
+        for findings in heard:
+            if findings is heard[-1]:
+                findings.fetch()
+            yield self._conclude(findings, is_last=findings is heard[-1])
+
+    def _conclude(self, findings: Findings, is_last: bool = False) -> Findings:
+        state, verdict = self._state, findings.verdict
+        is_due, stops = state.weights.count(verdict), verdict.is_news and verdict.stop is not None
+        scanned = self._weight_scans.pop(verdict.step, None)
+        if scanned and state.weights.judge(scanned):  # the run is about to stop, so a closer look may wait
+            stops = True
+            state.weights.recount(scanned)
+        if stops or (is_last and (is_due or self._weight_scans)):
+            while self._weight_scans:
+                state.weights.recount(self._weight_scans.popitem()[1])
+            findings.damage = state.check_weights()
+        self._host.conclude(findings, may_wait=stops)
+        return findings

@@ -1,54 +1,94 @@
-"""What a step found, and how it reaches the host in one wait."""
+"""All that one step found. It is filled in as the step goes on, and is what every report is made from."""
 
-import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from gradsan import _native
-from gradsan.guarding.scaling import UNSCALED, Scaling
+from gradsan.compat.grad_scaler import NO_SCALER, Scaling
+from gradsan.diagnose.incident import TensorFigures
+from gradsan.guarding.loss_terms import Term, nonfinite
 from gradsan.stats import Stats, read_together
 
 NOTHING = Stats(_native.merge_ledgers(0, [], []), None, False, "cpu")
 
 
-class Totals(NamedTuple):
-    """All that a verdict depends on: the arguments of GuardRecord.judge."""
+@dataclass(frozen=True)
+class Counts:
+    """Steps of each kind so far. GradScaler's overflows are not counted as skipped."""
 
-    norm: float  # of the finite gradient values, under the loss scale
-    max_abs: float
-    nonfinite: float
-    loss_scale: float
-    overflow: bool
-    bad_terms: bool
-    broken_weights: bool
+    steps: int
+    skipped: int
+    clipped: int
+    repaired: int
+    overflows: int
 
-
-class Findings(NamedTuple):
-    """Any of these may still be on its way on a GPU, until `fetched`."""
-
-    gradients: Stats
-    buffers: Stats
-    terms: dict[str, Any]
-    scaling: Scaling
-    notes: dict[str, Any]
-
-    def fetched(self) -> "Findings":
-        """The same, with every number on the host."""
-        if not self.terms and self.scaling is UNSCALED and self.gradients.backend == "cpu":
-            return self
-        gradients, buffers, grad_scale, found_inf, *sums = read_together(
-            [self.gradients, self.buffers, *self.scaling, *self.terms.values()]
-        )
-        terms = dict(zip(self.terms, sums, strict=True))
-        return Findings(gradients, buffers, terms, Scaling(grad_scale, found_inf), self.notes)
-
-    def totals(self, broken_weights: bool) -> Totals:
-        """Of findings that were fetched."""
-        norm, max_abs, nonfinite = _native.ledger_totals(self.gradients._ledger())
-        grad_scale, found_inf = self.scaling
-        loss_scale = 1.0 if grad_scale is None else float(grad_scale)
-        bad_terms = not all(map(math.isfinite, self.terms.values()))
-        return Totals(norm, max_abs, nonfinite, loss_scale, bool(found_inf), bad_terms, broken_weights)
+    @classmethod
+    def of(cls, counts: _native.Counts) -> "Counts":
+        return cls(*(getattr(counts, field.name) for field in fields(cls)))
 
 
-def with_ledger(stats: Stats, ledger: bytes) -> Stats:
-    return Stats(ledger, stats._names, False, stats.backend)
+class Damage(NamedTuple):
+    """A fault that no skipped step can mend."""
+
+    cause: str  # "update", "weights" where no update can have done it, or "learning rate"
+    explanation: str
+    tensors: Sequence[TensorFigures] = ()
+
+
+class Blame(NamedTuple):
+    """What the ranks add to a report."""
+
+    rank: int | None = None
+    speaks: bool = True  # whether this rank logs the warning and writes the file
+    sources: Sequence[int] = ()  # the ranks that the fault was first seen on
+    faults: Sequence[int] = ()  # how often each has been one of them
+
+
+@dataclass(slots=True)
+class Findings:
+    # Measured. Any number here may still be on its way on a GPU, until `fetch`.
+    gradients: Stats = NOTHING
+    buffers: Stats = NOTHING
+    terms: Mapping[str, Term] = field(default_factory=dict)
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    scaling: Scaling = NO_SCALER
+    lr: float | None = None  # of the first group
+    damage: Damage | None = None
+    given_up: bool = False  # by the caller, whose own code failed
+
+    # Decided.
+    verdict: _native.Verdict = _native.Verdict()  # noqa: RUF009, it is replaced and never written to
+    restored: Sequence[TensorFigures] = ()  # buffers that had gone bad
+    suspects: Sequence[TensorFigures] = ()  # plain attributes that are non-finite
+    packed: Sequence[TensorFigures] = ()  # frozen weights whose NaN was taken for packed bits
+    whole_gradients: Stats | None = None  # of all ranks, where they have been pooled
+    own_terms: Mapping[str, Term] | None = None  # of this rank, once `terms` are those of all
+    blame: Blame = Blame()  # noqa: RUF009, a tuple
+
+    def fetch(self) -> None:
+        """Brings every number to the host, with one wait."""
+        if not self.terms and self.scaling is NO_SCALER and self.gradients.backend == "cpu":
+            return
+        numbers = [number for term in self.terms.values() for number in term]
+        read = read_together([self.gradients, self.buffers, *self.scaling[:3], *numbers])
+        self.gradients, self.buffers, grad_scale, found_inf, loss_scale, *numbers = read
+        if self.scaling is not NO_SCALER:
+            self.scaling = Scaling(
+                _scalar(grad_scale), _scalar(found_inf), loss_scale, self.scaling.backs_off
+            )
+        self.terms = dict(zip(self.terms, map(Term, numbers[::2], numbers[1::2]), strict=True))
+
+    @property
+    def all_gradients(self) -> Stats:
+        return self.gradients if self.whole_gradients is None else self.whole_gradients
+
+    def bad_names(self) -> list[str]:
+        """Of the non-finite gradients, and of the loss terms that the step was skipped for."""
+        terms = nonfinite(self.terms) if self.verdict.reason == "loss" else []
+        return [*map(str, self.all_gradients.bad), *terms]
+
+
+def _scalar(value: Any) -> Any:
+    """A user's own scale may be a tensor of shape [1]."""
+    return value[0] if isinstance(value, list) else value

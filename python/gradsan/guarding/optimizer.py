@@ -1,7 +1,9 @@
 """The optimizer that `guard` returns."""
 
+import copyreg
+import functools
+import inspect
 import os
-import sys
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
@@ -11,15 +13,22 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from gradsan.compat import grad_scaler
+from gradsan.compat.dynamo import compiles_only_callees, never_compiled
+from gradsan.compat.optimizers import mark_stepped
 from gradsan.diagnose.incident import Incident
-from gradsan.guarding import scaling
-from gradsan.guarding.deferring import DeferringSupervisor
-from gradsan.guarding.loading import load_all_or_none
+from gradsan.diagnose.records import to_plain
+from gradsan.guarding import pickling
+from gradsan.guarding.findings import Counts
+from gradsan.guarding.join_hook import GuardJoinHook
 from gradsan.guarding.options import Limit, Options, Policy
-from gradsan.guarding.outcome import Counts, StepReport
-from gradsan.guarding.shadowing import ShadowSteps
-from gradsan.guarding.supervisor import Supervisor
-from gradsan.guarding.vetting import answer_once, check_optimizers
+from gradsan.guarding.report import bypass
+from gradsan.guarding.report.step_report import StepReport
+from gradsan.guarding.state import saving
+from gradsan.guarding.state.loading import load_all_or_none
+from gradsan.guarding.step import StepRunner
+from gradsan.guarding.unsupported import answer_once, check_optimizers
+from gradsan.migrations import upgrade_pickled_guard
 
 
 def guard(
@@ -34,39 +43,41 @@ def guard(
     incident_dir: str | os.PathLike[str] | None = None,
     process_group: Any = None,
     wait: bool = True,
+    name: str | None = None,
 ) -> "Guard":
     """Wrap an optimizer so that a bad step leaves no trace, and a dying run stops with its cause.
 
     Args:
         optimizer: An optimizer, or a list of them to step all or none on their joint norm.
-        model: Gives tensors their names, and has its buffers protected.
+        model: Gives tensors their names, and has its buffers protected. By default the guard looks for
+            the modules that hold the optimizer's parameters.
         on_nonfinite: "skip" the step, "zero" the bad values and take it, or "raise" at the first bad step.
         max_norm: Clip the global norm to this number, or to a learned limit ("auto").
-        skip_norm: Skip a step whose norm is above this number, or above a learned limit ("auto").
+        skip_norm: Skip a step whose norm is above this number, or above a learned limit ("auto"). With
+            neither limit, a norm far above all recent ones is skipped.
         patience: So many bad steps in a row raise NonFiniteError. None: never.
         check_weights_every: How often weights and optimizer state are scanned. None: only when in doubt.
         incident_dir: Where incident files go.
         process_group: Ranks that hold other parts of the model, such as pipeline stages, where the
             parameters do not show it. DDP, FSDP and DTensors need none.
         wait: False never waits for the GPU, and reports late. It needs a fused optimizer.
+        name: Leads every message. By default the guards of one process are numbered.
 
     Raises:
         ValueError: For a bad option, or a setup that the guard cannot protect.
     """
-    options = Options(on_nonfinite, max_norm, skip_norm, patience, check_weights_every, incident_dir, wait)
+    options = Options(
+        on_nonfinite, max_norm, skip_norm, patience, check_weights_every, incident_dir, wait, name
+    )
     if not isinstance(model, nn.Module | None):
         raise ValueError(f"model must be a torch.nn.Module (a ModuleList holds several), not {type(model)}")
     joint = isinstance(optimizer, list | tuple)
     optimizers: list[Any] = list(optimizer) if joint else [optimizer]  # type: ignore[arg-type]
     check_optimizers(optimizers)
-    supervisor = (Supervisor if wait else DeferringSupervisor)(optimizers, model, options, process_group)
-    return JointGuard(optimizers, supervisor) if joint else Guard(optimizer, supervisor)
-
-
-def share_buffers(guards: Sequence["Guard"]) -> None:
-    """For guards of one model. With a copy each, one's skip would undo what the others' good steps did."""
-    for other in guards[1:]:
-        other._supervisor.buffers = guards[0]._supervisor.buffers
+    runner = StepRunner(optimizers, model, options, process_group)
+    runner.start()
+    bypass.watch_for_steps(optimizers, runner.log)
+    return JointGuard(optimizers, runner) if joint else Guard(optimizer, runner)
 
 
 def _inner_attribute(name: str) -> Any:
@@ -76,9 +87,15 @@ def _inner_attribute(name: str) -> Any:
 
 def _inner_hook(register: str) -> Any:
     def method(self: "Guard", *args: Any, **kwargs: Any) -> RemovableHandle:
-        return _Handles([getattr(inner, register)(*args, **kwargs) for inner in self._supervisor.optimizers])
+        return _Handles([getattr(inner, register)(*args, **kwargs) for inner in self._runner.optimizers])
 
     return method
+
+
+@functools.cache
+def _takes_set_to_none(zero_grad: Callable[..., None]) -> bool:
+    parameters = inspect.signature(zero_grad).parameters.values()
+    return any(each.name == "set_to_none" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 class _Handles(RemovableHandle):
@@ -93,88 +110,116 @@ class _Handles(RemovableHandle):
 class Guard(Optimizer):
     """Works wherever `inner` does. Made by `guard`."""
 
+    __module__ = "gradsan"  # the one name of gradsan's that a pickle holds
     _step_supports_amp_scaling = True  # or GradScaler would hide overflowed steps
 
-    # Optimizer.__init__ would make groups and state of its own. All that changes is in the supervisor,
+    # Optimizer.__init__ would make groups and state of its own. All that changes is in the runner,
     # since trainers make shallow copies of an optimizer.
-    def __init__(self, inner: Any, supervisor: Supervisor) -> None:
+    def __init__(self, inner: Any, runner: StepRunner) -> None:
         self.inner = inner
-        self._supervisor = supervisor
+        self._runner = runner
 
+    @compiles_only_callees
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        """Check the gradients, then update the weights or skip. A closure is called once, first."""
-        supervisor = self._supervisor
-        loss = None
-        try:
-            scaled = scaling.scaling_of(self)
-            if closure is not None:
-                loss = supervisor.run_closure(closure)
-            taken = supervisor.admit(scaled)
-            for inner in supervisor.optimizers:
-                if not taken:
-                    self._pass_over(inner, scaled)
-                elif closure is None:
+        """Check the gradients, then update the weights or skip.
+
+        A closure is called once, first, and its result is watched as the term `loss`.
+        """
+        runner, scaling = self._runner, self._begin_step()
+        loss = None if closure is None else runner.run_closure(closure)
+
+        def update() -> None:
+            nonlocal loss
+            for inner in runner.optimizers:
+                if closure is None:
                     loss = inner.step(**kwargs)
                 else:
                     inner.step(closure=answer_once(loss, inner), **kwargs)
-            supervisor.review()
+
+        try:
+            if runner.ranks.topology is not None and runner.ranks.is_making_state():
+                update()
+            elif not runner.step(update, scaling):
+                self._pass_over()
         except BaseException:
-            scaling.forget_scaling(self)
-            supervisor.abandon()
+            grad_scaler.forget_scaling(self)
             raise
-        finally:
-            scaling.drop_held(self)
         return loss
 
-    def _pass_over(self, inner: Optimizer, scaled: scaling.Scaling) -> None:
-        inner._opt_called = True  # type: ignore[attr-defined]  # or its scheduler would warn
-        if self._supervisor.last.reason == "overflow" or scaled.found_inf:
-            scaling.tell_accelerate(self, inner)
+    @never_compiled
+    def _begin_step(self) -> grad_scaler.Scaling:
+        if bypass.watched:
+            bypass.stop_watching(self._runner.optimizers)
+        return grad_scaler.scaling_of(self)
+
+    @never_compiled
+    def _pass_over(self) -> None:
+        last = self._runner.last
+        for inner in self._runner.optimizers:
+            mark_stepped(inner)
+            if last.verdict.reason == "overflow" or last.scaling.found_inf:
+                grad_scaler.tell_accelerate(self, inner)
 
     def watch(self, /, **terms: Any) -> None:
-        """Have the next step check these loss terms. One is bad if any value given for it was."""
-        self._supervisor.watch(terms)
+        """Have the next step check these loss terms, each a tensor or a number.
 
+        The step is skipped if every value given for one name since the last step is non-finite.
+        """
+        self._runner.watch(terms)
+
+    @never_compiled
     def note(self, /, **values: Any) -> None:
         """Attach plain values, such as a batch's index, to the next step's warning and incident."""
-        self._supervisor.note(values)
+        self._runner.notes.update(to_plain(values))
 
     @property
     def last(self) -> StepReport:
         """What the latest step found and did. Before the first, its `step` is 0."""
-        return self._supervisor.catch_up().last
+        return StepReport(self._runner.catch_up(may_raise=True).last)
 
     @property
     def counts(self) -> Counts:
-        return Counts.of(self._supervisor.catch_up().record.counts)
+        """How many steps there have been so far, of each kind."""
+        return Counts.of(self._runner.catch_up(may_raise=True).host.record.counts)
 
     @property
     def incident(self) -> Incident | None:
         """The evidence of the latest bad step or stop."""
-        return self._supervisor.catch_up(may_raise=False).reporter.incident
+        return self._runner.catch_up().reporter.incident
 
     def guard_state_dict(self) -> dict[str, Any]:
         """Counters and learned limits, as JSON-ready values. `state_dict()` does not hold them."""
-        return self._supervisor.save()
+        return saving.save_record(self._runner.catch_up().host.record)
 
     def load_guard_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._supervisor.load(state_dict)
+        """Resume from what `guard_state_dict()` returned, in this release or an earlier one."""
+        runner = self._runner
+        runner.load(lambda: saving.load_record(runner.host.record, state_dict))
+        runner.reporter.start_over()
+        runner.state.weights.start_over()
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The inner optimizer's. First it mends non-finite buffers, and warns of broken weights or state."""
+        self._runner.state.check_before_saving()
         return self.inner.state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> None:
         self._load_each([state_dict], *args, **kwargs)
 
     def _load_each(self, states: Sequence[Any], /, *args: Any, **kwargs: Any) -> None:
-        optimizers = self._supervisor.optimizers
+        optimizers = self._runner.optimizers
         load_all_or_none(optimizers, states, *args, **kwargs)
-        self._supervisor.loaded(optimizers[0])  # not every optimizer runs its hooks
+        self._runner.loaded(optimizers[0])  # not every optimizer runs its hooks
 
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        scaling.drop_held(self)  # the scale of these gradients, if Ctrl-C came just before their step
-        for inner in self._supervisor.optimizers:
-            inner.zero_grad(*args, **kwargs)
+    def zero_grad(self, set_to_none: bool | None = None, **kwargs: Any) -> None:
+        """Accelerate looks for `set_to_none` in this signature."""
+        grad_scaler.scaling_of(
+            self
+        )  # drops the scale of these gradients, if Ctrl-C came just before their step
+        for inner in self._runner.optimizers:
+            given = set_to_none is not None and _takes_set_to_none(type(inner).zero_grad)
+            arguments: dict[str, Any] = {"set_to_none": set_to_none} if given else {}
+            inner.zero_grad(**arguments, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.inner.add_param_group(param_group)
@@ -192,17 +237,17 @@ class Guard(Optimizer):
 
     # What torch's Join asks of the objects that it is given.
 
-    def join_hook(self, **kwargs: Any) -> ShadowSteps:
-        self._supervisor.ranks.prepare_to_join()
-        return ShadowSteps(self._supervisor, **kwargs)
+    def join_hook(self, **kwargs: Any) -> GuardJoinHook:
+        self._runner.ranks.prepare_to_join()
+        return GuardJoinHook(self._runner, **kwargs)
 
-    join_device = property(lambda self: self._supervisor.ranks.joining.ddp.join_device)
-    join_process_group = property(lambda self: self._supervisor.ranks.joining.ddp.join_process_group)
-    _join_config = property(fset=lambda self, settings: self._supervisor.ranks.joining.enlist(settings))
+    join_device = property(lambda self: self._runner.ranks.join.ddp.join_device)
+    join_process_group = property(lambda self: self._runner.ranks.join.ddp.join_process_group)
+    _join_config = property(fset=lambda self, settings: self._runner.ranks.join.enlist(settings))
 
     def __getattr__(self, name: str) -> Any:
         # The scaler must not find the inner optimizer's scale here, nor `copy` its special methods.
-        if name in (*scaling.ATTRIBUTES, "inner", "_supervisor") or name.startswith("__"):
+        if name in (*grad_scaler.ATTRIBUTES, "inner", "_runner") or name.startswith("__"):
             raise AttributeError(name)
         return self._lookup(name)
 
@@ -210,17 +255,19 @@ class Guard(Optimizer):
         return getattr(self.inner, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in scaling.ATTRIBUTES and scaling.runs_scaler(caller := sys._getframe(1)):
-            if name == "grad_scale":
-                scaling.refuse_unscaling_twice(caller, self._supervisor.optimizers)
-            scaling.hold(self, name, value)
-        elif self._belongs_to_inner(name):
+        if name in grad_scaler.ATTRIBUTES and grad_scaler.take_from_scaler(
+            self, name, value, self._runner.optimizers
+        ):
+            return
+        if self._belongs_to_inner(name):
             setattr(self.inner, name, value)
         else:
             super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        if name in scaling.ATTRIBUTES:  # the scaler deletes both after a step, though they were never shown
+        if (
+            name in grad_scaler.ATTRIBUTES
+        ):  # the scaler deletes both after a step, though they were never shown
             vars(self).pop(name, None)
         elif self._belongs_to_inner(name):
             delattr(self.inner, name)
@@ -229,16 +276,24 @@ class Guard(Optimizer):
 
     def _belongs_to_inner(self, name: str) -> bool:
         """Private names stay with the guard: schedulers and trainers keep their marks in them."""
-        if name.startswith("_") or name in (*scaling.ATTRIBUTES, "inner") or hasattr(type(self), name):
+        if name.startswith("_") or name in (*grad_scaler.ATTRIBUTES, "inner") or hasattr(type(self), name):
             return False
         return isinstance(self.inner, Optimizer) and hasattr(self.inner, name)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __copy__(self) -> "Guard":
         # Not the `step` that schedulers patch in.
-        return {"inner": self.inner, "_supervisor": self._supervisor}
+        return (JointGuard if isinstance(self, JointGuard) else Guard)(self.inner, self._runner)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # Made empty and filled afterwards, since the model in its state may hold the guard.
+        state = {**pickling.to_plain(self._runner), "joint": isinstance(self, JointGuard)}
+        return copyreg._reconstructor, (Guard, object, None), state  # type: ignore[attr-defined]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        plain = upgrade_pickled_guard(state, saving.stats_to_plain)
+        runner = pickling.from_plain(plain)
+        self.__class__ = JointGuard if plain["joint"] else Guard
+        Guard.__init__(self, runner.optimizers if plain["joint"] else runner.optimizers[0], runner)
 
     def __repr__(self) -> str:
         return f"guard({self.inner!r})"
@@ -249,7 +304,7 @@ class JointGuard(Guard):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        return self._supervisor.roster.groups()
+        return self._runner.state.tensors.groups()
 
     @property
     def state(self) -> Any:  # type: ignore[override]
@@ -264,6 +319,7 @@ class JointGuard(Guard):
         return {key: value for key, value in shared if all(key in inner.defaults for inner in self.inner)}
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        self._runner.state.check_before_saving()
         return [inner.state_dict(*args, **kwargs) for inner in self.inner]
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> None:

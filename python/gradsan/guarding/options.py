@@ -11,6 +11,8 @@ from gradsan import _native
 Limit = float | Literal["auto"] | None
 Policy = Literal["skip", "zero", "raise"]
 
+_NEVER = 2**56  # steps; small enough to be multiplied in 64 bits
+
 
 @dataclass(frozen=True)
 class Options:
@@ -21,6 +23,7 @@ class Options:
     check_weights_every: int | None
     incident_dir: str | os.PathLike[str] | None
     wait: bool
+    name: str | None = None
 
     def __post_init__(self) -> None:
         self._require(
@@ -37,16 +40,22 @@ class Options:
             "incident_dir", isinstance(self.incident_dir, str | os.PathLike | None), "a path or None"
         )
         self._require("wait", isinstance(self.wait, bool), "True or False")
+        self._require("name", isinstance(self.name, str | None), "a string or None")
 
     def _require(self, name: str, valid: bool, expected: str) -> None:
         if not valid:
             raise ValueError(f"{name} must be {expected}, not {getattr(self, name)!r}")
 
     def new_record(self) -> _native.GuardRecord:
-        patience = min(self.patience or 0, 2**62)
-        return _native.GuardRecord(
-            self.on_nonfinite, _encode(self.max_norm), _encode(self.skip_norm), patience
-        )
+        record = _native.GuardRecord()
+        record.policy, record.stops_are_final = self.on_nonfinite, not self.wait
+        record.max_norm, record.skip_norm = _encode(self.max_norm), _encode(self.skip_norm)
+        record.patience = min(self.patience or 0, _NEVER)
+        return record
+
+    @property
+    def check_interval(self) -> int:
+        return min(self.check_weights_every or _NEVER, _NEVER)
 
     def shareable(self) -> dict[str, Any]:
         """For an incident, which may be made public: no paths."""

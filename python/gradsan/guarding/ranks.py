@@ -1,173 +1,142 @@
 """Gives every rank the same verdict, by one small all-reduce, or by none where DDP has seen to that."""
 
-import logging
-import sys
-import traceback
+import math
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from torch import Tensor
 
 from gradsan import _native
+from gradsan.arrays import collect_grads
+from gradsan.compat.dynamo import never_compiled
+from gradsan.compat.join import HOW_TO_JOIN, JoinStatus
+from gradsan.compat.modules import version_of
+from gradsan.compat.optimizers import is_making_state
 from gradsan.distributed.collectives import Group, has_ranks
+from gradsan.distributed.rank_hook import Passes, rank_hooks, take_passes
 from gradsan.distributed.sharding import Shard
-from gradsan.guarding import messages
-from gradsan.guarding.buffers import Buffers
-from gradsan.guarding.findings import Findings, Totals
-from gradsan.guarding.inquiry import inquire
-from gradsan.guarding.joining import HOW_TO_JOIN, Joining
-from gradsan.guarding.lookout import Passes, lookouts, take_passes
+from gradsan.distributed.topology import Topology
+from gradsan.guarding.findings import Blame, Damage, Findings
 from gradsan.guarding.options import Options
-from gradsan.guarding.reporting import Account, Event
-from gradsan.guarding.roster import Roster
-from gradsan.guarding.scaling import Scaling, report_overflow
-from gradsan.guarding.topology import Topology
-from gradsan.guarding.weights import Damage
+from gradsan.guarding.pooling import pool_evidence, pool_terms
+from gradsan.guarding.report import messages
+from gradsan.guarding.report.log import GuardLog
+from gradsan.guarding.state.tensors import GuardedTensors
+from gradsan.ops import measure
 
 _NEEDS_WAITING = "so the ranks must agree on each step, which they do on the host. Use wait=True."
-
-logger = logging.getLogger("gradsan")
 
 
 class Votes(NamedTuple):
     """What a rank adds to its tally. After the all-reduce, how many ranks said so."""
 
     idle: float = 0
-    failed: float = 0
+    failed: float = 0  # the guard has refused the step, or the caller has given it up
     overflow: float = 0
-    bad_terms: float = 0
+    square_overflows: float = 0
     bad_buffers: float = 0
-    broken_weights: float = 0
-    huge_value: float = 0
-    # The sums of a number and of its square tell every rank alike whether all gave the same.
-    likeness: float = 0
-    likeness_squared: float = 0
+    damage: float = 0
+    nonfinite_terms: float = 0
+    finite_loss: float = 0
+    loss: float = 0  # the sum of those
 
 
 class Ranks:
     """`agree` comes before the verdict, and `confer` before a report. In one process they change nothing."""
 
-    def __init__(self, roster: Roster, options: Options, process_group: Group | None) -> None:
-        if process_group is not None and not (has_ranks() and isinstance(process_group, dist.ProcessGroup)):
-            raise ValueError(
-                f"process_group must be a ProcessGroup that holds this rank, not {process_group!r}"
-            )
-        self._roster, self._options, self.process_group = roster, options, process_group
+    def __init__(self, tensors: GuardedTensors, options: Options, group: Group | None, log: GuardLog) -> None:
+        if group is not None and not (has_ranks() and isinstance(group, dist.ProcessGroup)):
+            raise ValueError(f"process_group must be a ProcessGroup that holds this rank, not {group!r}")
+        self._tensors, self._options, self.process_group, self._log = tensors, options, group, log
         self.topology: Topology | None = None
+        self.join = JoinStatus()
         self.is_idle = False  # whether this rank has run out of data, under Join
-        self.saw_bad_buffers = False  # on any rank, at the latest step
+        self._any_unaveraged: bool | None = None  # None until the ranks have compared their parameters
+        self._watches = self._has_watched = False  # in this step, and in any
         self._agreed = False  # whether the latest step made the all-reduce
-        self.joining = Joining()
+        self._is_shared_fault = False  # whether all ranks know that the latest step had one
         self._passes: Passes = []
         self._untold: Damage | None = None  # found after an update, for the next all-reduce to carry
         self._faults: Counter[int] = Counter()
+        self._last_gradient: tuple[weakref.ref[Tensor], int] | None = None
 
-    def survey(self) -> None:
-        self.topology = Topology(self._roster, self.process_group) if has_ranks() else None
-        self.refuse_deferring(watched=False)
+    def survey(self, may_communicate: bool = True) -> None:
+        tensors, topology = self._tensors, None
+        if has_ranks():
+            topology = Topology(tensors.optimizers, tensors.parameters, tensors.modules, self.process_group)
+            compares = topology.needs_comparing and self._any_unaveraged is None and may_communicate
+            if compares and not self.join.leaves_guard_out(topology.ddps):
+                self._any_unaveraged = topology.compare(tensors.names)
+        self.topology = topology
+        self._log.leads = topology is None or topology.team.leads or topology.is_guessed
+        self._refuse_not_waiting()
 
     def shards(self) -> Sequence[Any]:
         """What to read this rank's gradients from."""
         if self.topology is None:
-            return self._roster.parameters
+            return self._tensors.parameters
         return (
-            [Shard(None)] * len(self._roster.parameters) if self.is_idle else self.topology.sharding.shards()
+            [Shard(None)] * len(self._tensors.parameters) if self.is_idle else self.topology.sharding.shards()
         )
 
-    def agree(self, findings: Findings, scaling: Scaling, buffers: Buffers, damage: Damage | None) -> Totals:
-        """The totals of the whole team, from findings that were fetched."""
-        local, topology = findings.totals(damage is not None), self.topology
-        if topology is None:
-            return local
-        self._passes = take_passes(topology.ddps)
-        self._agreed, self.saw_bad_buffers = self._must_agree(topology, bool(findings.terms)), False
-        if not self._agreed:
-            return local
+    # Whether to agree. The answer must be the same on every rank, or some would wait for ever.
 
-        collapsed = not local.loss_scale > _native.COLLAPSED_SCALE
-        unit = 1.0 if collapsed else local.loss_scale
-        own = Votes(
-            idle=self.is_idle,
-            overflow=local.overflow or collapsed,
-            bad_terms=local.bad_terms,
-            bad_buffers=buffers.would_mend(findings.buffers),
-            broken_weights=local.broken_weights,
-            huge_value=local.max_abs / unit >= _native.SQUARE_OVERFLOWS,
-        )
-        summed, votes = _vote(topology, topology.sharding.tally(findings.gradients, unit), own)
-        if votes.failed:
-            rank, reason = next(iter(topology.team.gather(None).items()))
-            raise ValueError(f"rank {rank} cannot take this step: {reason}")
-        if votes.overflow and not own.overflow:
-            report_overflow(scaling)
-        self.saw_bad_buffers = votes.bad_buffers > 0
+    def expect_terms(self) -> None:
+        """`watch` was called, if only with nothing. From now on a rank may leave it out in some steps."""
+        if self.topology is not None and not self._options.wait and self.topology.team.size > 1:
+            raise ValueError(f"watch() was called, {_NEEDS_WAITING}")
+        self._watches = self._has_watched = True
 
-        share = 1 - votes.idle / topology.team.size  # of the copies that took part
-        whole = _native.ledger_of_tallies([[number / share for number in summed]], ())
-        norm, _, nonfinite = _native.ledger_totals(whole)
-        # A sum cannot tell the largest value, but the verdict asks only whether that is zero or huge.
-        max_abs = 2 * _native.SQUARE_OVERFLOWS if votes.huge_value else float(norm > 0)
-        flags = (votes.overflow > 0, votes.bad_terms > 0, votes.broken_weights > 0)
-        return Totals(norm * unit, max_abs * unit, nonfinite, local.loss_scale, *flags)
-
-    def share_failure(self, error: Exception, watched: bool) -> None:
-        """This rank cannot get as far as `agree`, where the others are waiting for it."""
+    @never_compiled
+    def expect_closure(self) -> bool:
+        """Returns whether its result can be watched, which takes ranks that are sure to step together."""
+        if (
+            has_ranks()
+            and self._any_unaveraged is None
+            and (self.topology is None or self.topology.is_guessed)
+        ):
+            self.survey()  # the model may have been wrapped since
         topology = self.topology
-        if topology is not None and self._options.wait and self._must_agree(topology, watched):
-            _vote(topology, [0.0] * _native.TALLY_SIZE, Votes(failed=1))
-            topology.team.gather(str(error))
+        if topology is not None and topology.team.size > 1 and not self._watches:
+            is_unsure = topology.is_guessed and not self._has_watched
+            if is_unsure or self.join.leaves_guard_out(topology.ddps):
+                return False
+        self.expect_terms()
+        return True
 
-    def confer(self, event: Event, damage: Damage | None) -> tuple[Event, Damage | None]:
-        """What to report, and whether this rank is the one to log it."""
-        topology, verdict = self.topology, event.verdict
-        if topology is None:
-            return event, damage
-        untold, self._untold = self._untold, None
-        damage = damage and (untold or damage)  # the earlier check knew which update was at fault
-        rank, team = dist.get_rank(), topology.team
-        if not self._agreed:
-            unshared = topology.is_guessed or bool(damage or (event.mended and not verdict.skipped))
-            speaks = team.leads or unshared or self._may_be_alone(topology, verdict)
-            return event._replace(account=Account(rank, speaks)), damage
-        if not (verdict.skipped or verdict.repaired or self.saw_bad_buffers):
-            if damage:  # the others do not know, and a clean step has had its one collective
-                found = messages.bad_values(damage.tensors)
-                logger.warning("step %d left %s on rank %d. The next will stop.", verdict.step, found, rank)
-            self._untold = damage
-            return event, None
-
-        event, damage, sources = inquire(topology, event, damage, self._passes)
-        if verdict.reason != "overflow":
-            self._faults.update(sources)
-        faults = [self._faults[other] for other in range(dist.get_world_size())]
-        return event._replace(account=Account(rank, team.leads, sources, faults)), damage
-
-    def _may_be_alone(self, topology: Topology, verdict: _native.Verdict) -> bool:
-        return bool(verdict.skipped or verdict.repaired) and self.joining.leaves_guard_out(topology.ddps)
-
-    def _why_agree(self, topology: Topology, watched: bool) -> str | None:
+    def _why_agree(self, topology: Topology) -> str | None:
         if topology.difference:
             return topology.difference
-        if any(ddp in lookouts for ddp in topology.ddps):
+        if topology.has_unaveraged or self._any_unaveraged:
+            return "DDP does not average every gradient"
+        if any(ddp in rank_hooks for ddp in topology.ddps):
             return "name_ranks is in use"
-        if self.joining.holds_guard():
+        if self.join.holds_guard():
             return "the guard is in a Join"
-        return "watch() was called" if watched and topology.team.size > 1 else None
+        if self._has_watched and topology.team.size > 1:
+            return (
+                "watch() was called"
+                if self._watches or not self.join.leaves_guard_out(topology.ddps)
+                else None
+            )
+        return None
 
-    def _must_agree(self, topology: Topology, watched: bool) -> bool:
-        self.refuse_deferring(watched)
-        reason = self._why_agree(topology, watched)
+    def _must_agree(self, topology: Topology) -> bool:
+        self._refuse_not_waiting()
+        reason = self._why_agree(topology)
         learns = "auto" in (self._options.max_norm, self._options.skip_norm)
-        if (reason or learns) and self.joining.leaves_guard_out(topology.ddps):
+        if (reason or learns) and self.join.leaves_guard_out(topology.ddps):
             raise ValueError(
                 f"{reason or 'a limit is learned'}, so every rank must take every step, "
                 f"and under this Join some will not. Use {HOW_TO_JOIN}."
             )
         return reason is not None
 
-    def refuse_deferring(self, watched: bool) -> None:
-        if not self._options.wait and self.topology and (reason := self._why_agree(self.topology, watched)):
+    def _refuse_not_waiting(self) -> None:
+        if not self._options.wait and self.topology and (reason := self._why_agree(self.topology)):
             raise ValueError(f"{reason}, {_NEEDS_WAITING}")
 
     def prepare_to_join(self) -> None:
@@ -176,31 +145,127 @@ class Ranks:
             raise ValueError("a guard can be in a Join only with one DistributedDataParallel, unsharded")
         if not self._options.wait:
             raise ValueError(f"the guard is in a Join, {_NEEDS_WAITING}")
-        self.joining.ddp = self.topology.ddps[0]
+        self.join.ddp = self.topology.ddps[0]
 
+    @never_compiled
     def is_making_state(self) -> bool:
-        """Whether this is the step with which torch.distributed.checkpoint fills an empty optimizer.
+        """Only ranks without state take that step, such as those whose shards are all frozen."""
+        optimizers = self._tensors.optimizers
+        return not all(optimizer.state for optimizer in optimizers) and is_making_state(optimizers)
 
-        Only ranks without state take it, such as those whose shards are all frozen, so it must not wait for
-        the others. A warm-up may start with zero gradients and a zero rate too, so only the caller can tell.
-        """
-        if self.topology is None or all(optimizer.state for optimizer in self._roster.optimizers):
-            return False
-        if any(isinstance(rate := group.get("lr"), float) and rate for group in self._roster.groups()):
-            return False
-        return any(
-            frame.f_code.co_name == "_init_optim_state" for frame, _ in traceback.walk_stack(sys._getframe())
+    # One step
+
+    def agree(self, totals: _native.Totals, findings: Findings) -> None:
+        """Turns this rank's totals into those of the whole team."""
+        if (topology := self.topology) is None:
+            return
+        self._passes = take_passes(topology.ddps)
+        try:
+            self._agreed = self._must_agree(topology)
+        finally:
+            self._watches = False
+        if not self._agreed:
+            return
+
+        collapsed = not totals.grad_scale > _native.COLLAPSED_SCALE
+        unit = 1.0 if collapsed else totals.grad_scale
+        has_loss = math.isfinite(totals.loss)
+        own = Votes(
+            idle=self.is_idle,
+            failed=totals.given_up,
+            overflow=totals.overflow or collapsed,
+            square_overflows=totals.square_overflows,
+            bad_buffers=totals.bad_buffers,
+            damage=totals.damage,
+            nonfinite_terms=totals.terms in ("partly finite", "bad"),
+            finite_loss=has_loss,
+            loss=totals.loss if has_loss else 0,
         )
+        tally, votes = _vote(topology, topology.sharding.tally(findings.gradients, unit), own)
+        for rank, refusal in topology.team.gather(None).items() if votes.failed else ():
+            raise ValueError(f"rank {rank} cannot take this step: {refusal}")
+
+        share = 1 - votes.idle / topology.team.size  # of the copies that took part
+        whole = _native.totals_of(_native.ledger_of_tallies([[n / share for n in tally]], ()), False, 1.0)
+        totals.norm, totals.nonfinite = whole.norm * unit, whole.nonfinite
+        for flag in ("overflow", "square_overflows", "bad_buffers", "damage"):
+            setattr(totals, flag, getattr(votes, flag) > 0)
+        totals.given_up = votes.failed > 0
+        self._agree_on_terms(totals, findings, votes)
+        self._is_shared_fault = totals.bad_buffers
+
+    def _agree_on_terms(self, totals: _native.Totals, findings: Findings, votes: Votes) -> None:
+        assert self.topology is not None
+        totals.terms = "finite" if votes.finite_loss else "unwatched"
+        if votes.nonfinite_terms and (totals.nonfinite or totals.overflow):  # skipped, whichever they are
+            totals.terms = "partly finite" if votes.finite_loss else "bad"
+        elif votes.nonfinite_terms:
+            findings.own_terms, findings.terms = (
+                findings.terms,
+                pool_terms(self.topology.team, findings.terms),
+            )
+            for term in findings.terms.values():
+                totals.add_term(*term)
+        totals.loss = votes.loss / votes.finite_loss if votes.finite_loss else math.nan
+
+    def share_failure(self, error: Exception) -> None:
+        """This rank cannot get as far as `agree`, where the others are waiting for it."""
+        topology = self.topology
+        if topology is not None and self._options.wait and self._must_agree(topology):
+            _vote(topology, [0.0] * _native.TALLY_SIZE, Votes(failed=1))
+            topology.team.gather(str(error))
+
+    def others_await_verdict(self) -> bool:
+        """After this rank's closure has raised: whether it got through the backward pass, as they then did.
+
+        If it did not, they are in one of that pass's collectives, and a vote would only hide the error.
+        """
+        topology = self.topology
+        if topology is None or topology.team.size == 1 or not self._must_agree(topology):
+            return False
+        if not all(ddp.require_forward_param_sync for ddp in topology.ddps):  # under no_sync
+            return False
+        gradient, last = self._first_gradient(), self._last_gradient
+        if gradient is None or (
+            last is not None and last[0]() is gradient and last[1] == version_of(gradient)
+        ):
+            return False
+        found = measure(collect_grads(self.shards()))
+        return found.norm > 0 or not found.finite
+
+    def _first_gradient(self) -> Tensor | None:
+        """A backward pass comes to it last."""
+        return next((p.grad for p in self._tensors.parameters if p.requires_grad and p.numel()), None)
+
+    def confer(self, findings: Findings) -> None:
+        """Completes the findings with those of the other ranks, and says whether this one logs them."""
+        topology, verdict = self.topology, findings.verdict
+        if topology is None:
+            return
+        gradient = self._first_gradient()
+        self._last_gradient = None if gradient is None else (weakref.ref(gradient), version_of(gradient))
+        untold, self._untold = self._untold, None
+        findings.damage = findings.damage and (untold or findings.damage)  # the earlier check knew its update
+        rank, team = dist.get_rank(), topology.team
+
+        is_fault = bool(verdict.skipped or verdict.repaired)
+        if self._agreed and (is_fault or self._is_shared_fault):
+            sources = pool_evidence(topology, findings, self._passes)
+            if verdict.reason != "overflow":
+                self._faults.update(sources)
+            faults = [self._faults[other] for other in range(dist.get_world_size())]
+            findings.blame = Blame(rank, team.leads, sources, faults)
+            return
+        if self._agreed and findings.damage:  # the others do not know, and this step has had its collective
+            found = messages.bad_values(findings.damage.tensors)
+            self._log.warn(f"step {verdict.step} left {found} on rank {rank}. The next will stop.")
+            self._untold, findings.damage = findings.damage, None
+        is_own = bool(findings.damage or (findings.restored and not verdict.skipped))
+        is_alone = is_fault and self.join.leaves_guard_out(topology.ddps)
+        findings.blame = Blame(rank, self._log.leads or is_own or is_alone)
 
 
 def _vote(topology: Topology, own_tally: list[float], own: Votes) -> tuple[list[float], Votes]:
     """The one all-reduce of a step."""
-    own = own._replace(likeness=topology.likeness, likeness_squared=topology.likeness**2)
     summed = topology.team.sum([*own_tally, *own])
-    votes = Votes(*summed[_native.TALLY_SIZE :])
-    if int(votes.likeness) ** 2 != topology.team.size * int(votes.likeness_squared):
-        raise ValueError(
-            "the ranks of this device mesh hold different parameters, as pipeline stages do: "
-            "give guard() the stages' process_group"
-        )
-    return summed[: _native.TALLY_SIZE], votes
+    return summed[: _native.TALLY_SIZE], Votes(*summed[_native.TALLY_SIZE :])

@@ -9,13 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradsan.compat.dynamo import never_compiled
 from gradsan.compat.patches import Patches
 from gradsan.diagnose.origin import Origin
 from gradsan.distributed.collectives import has_peers
 from gradsan.guarding import Guard, NonFiniteError, guard
-from gradsan.guarding.optimizer import share_buffers
 from gradsan.guarding.options import Options
-from gradsan.guarding.supervisor import outside_dynamo
 from gradsan.integrations.explaining import Explainer
 
 
@@ -47,15 +46,12 @@ class BaseCallback:
         options = dict(self.options)
         if options.get("max_norm") is None and trainer_limit is not None and trainer_limit > 0:
             options["max_norm"] = trainer_limit
-        if not self._waits and len(optimizers) > 1:
-            raise ValueError("wait=False cannot serve several optimizers that share a model's buffers")
         if not self._waits and has_peers():
             raise ValueError(
                 "wait=False cannot serve several ranks, which must agree on whether a loss was bad"
             )
         self._explainer = Explainer(model) if self.explain else None
         self.guards, self.origin = [guard(optimizer, model, **options) for optimizer in optimizers], None
-        share_buffers(self.guards)
         for each in self.guards:
             self._patches.wrap(each, "step", partial(self._step, each))
             self._patches.wrap(each.inner, "step", partial(self._divert, each))
@@ -99,7 +95,7 @@ class BaseCallback:
         self._explain(guard, stopped=False)
         return result if closure is None else loss
 
-    @outside_dynamo  # a compiled training_step may hold the optimizer's step
+    @never_compiled  # a compiled training_step may hold the optimizer's step
     def _explain(self, guard: Guard, stopped: bool) -> None:
         explainer = self._explainer
         if explainer is None or not explainer.waiting:
@@ -124,6 +120,8 @@ class BaseCallback:
         }
 
     def _save(self) -> dict[str, Any]:
+        for each in self.guards:  # the trainer saves its own optimizer, past the guard's state_dict()
+            each._runner.state.check_before_saving()
         return {"guards": [each.guard_state_dict() for each in self.guards]}
 
     def _load(self, state: Mapping[str, Any]) -> None:

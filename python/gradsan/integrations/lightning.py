@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradsan.compat import lightning as compat
+from gradsan.compat.optimizers import unscales_itself
 from gradsan.compat.patches import Patches
 from gradsan.guarding import Guard
 from gradsan.integrations.base import BaseCallback
@@ -39,7 +41,7 @@ class GuardCallback(BaseCallback, Callback):
         if stage != "fit":
             return
         self.guards = []
-        if any(kind.__name__ == "DeepSpeedPrecision" for kind in type(trainer.precision_plugin).__mro__):
+        if compat.is_deepspeed(trainer):
             raise ValueError("cannot guard DeepSpeed, which keeps the gradients and steps them itself")
         if self.explain and "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
             raise ValueError("explain=True cannot replay a training_step that draws from dataloader_iter")
@@ -53,6 +55,9 @@ class GuardCallback(BaseCallback, Callback):
         patches.wrap(strategy, "training_step", partial(self._training_step, pl_module))
         patches.wrap(strategy, "backward", self._backward)
         patches.wrap(strategy, "optimizer_step", partial(self._optimizer_step, pl_module))
+        compat.show_hooks(
+            patches, trainer, lambda stepped: stepped.inner if isinstance(stepped, Guard) else stepped
+        )
         if limit is None:
             patches.wrap(trainer.precision_plugin, "clip_gradients", _clip_finite_values)
         else:
@@ -66,7 +71,7 @@ class GuardCallback(BaseCallback, Callback):
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         # Only when someone will read them: each number becomes a tensor, and with wait=False this waits.
-        due = trainer._logger_connector.should_update_logs or trainer.is_last_batch
+        due = compat.is_about_to_log(trainer) or trainer.is_last_batch
         if (due or trainer.global_step == trainer.max_steps) and not trainer.barebones:
             pl_module.log_dict(self._metrics(), on_step=True, on_epoch=False, batch_size=1)
 
@@ -112,7 +117,7 @@ class GuardCallback(BaseCallback, Callback):
         # any other expect true gradients.
         scaler = getattr(module.trainer.precision_plugin, "scaler", None)
         will_step = loss is not None or not module.automatic_optimization
-        if scaler is not None and will_step and not getattr(optimizer, "_step_supports_amp_scaling", False):
+        if scaler is not None and will_step and not unscales_itself(optimizer):
             scaler.unscale_(guard)
         return optimizer_step(guard, lambda: loss, *args, **kwargs)
 
@@ -135,7 +140,7 @@ def _clip_finite_values(
     bad = [gradients[int(index)] for index in scan(gradients).bad]
     as_found = [gradient.clone() for gradient in bad]
     sanitize(bad)
-    clip(optimizer.inner if isinstance(optimizer, Guard) else optimizer, clip_val, *args, **kwargs)
+    clip(optimizer, clip_val, *args, **kwargs)
     for gradient, found in zip(bad, as_found, strict=True):
         gradient.copy_(gradient.where(found.isfinite(), found))
 
@@ -147,7 +152,7 @@ def _loss_of(module: Any, args: tuple[Any, ...]) -> Tensor:
     with Patches() as quiet, trainer.precision_plugin.train_step_context():
         quiet.mute(module, "log")
         quiet.replace(module, "manual_backward", lambda loss, *args, **kwargs: losses.append(loss.sum()))
-        for optimizer in (*trainer.optimizers, *trainer.strategy._lightning_optimizers):
+        for optimizer in (*trainer.optimizers, *compat.optimizer_wrappers(trainer)):
             quiet.replace(optimizer, "step", lambda closure=None, **kwargs: closure and closure())
         for config in trainer.lr_scheduler_configs:
             quiet.mute(config.scheduler, "step")

@@ -1,6 +1,5 @@
 """The guard for the transformers `Trainer`."""
 
-import inspect
 import math
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
+from gradsan.compat import transformers as compat
 from gradsan.integrations.base import BaseCallback
 
 # In trainer_state.json. Under the class's name, the trainer would swap the callback for a new one on resume.
@@ -26,7 +26,8 @@ class GuardCallback(BaseCallback, TrainerCallback):
     """
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer = self._calling_trainer()
+        if (trainer := compat.calling_instance(Trainer)) is None:
+            raise ValueError("GuardCallback works only among the callbacks of a transformers.Trainer")
         if trainer.is_deepspeed_enabled or is_sagemaker_mp_enabled():
             engine = "DeepSpeed" if trainer.is_deepspeed_enabled else "SageMaker's model parallelism"
             raise ValueError(f"cannot guard {engine}, which keeps the gradients and steps them itself")
@@ -47,35 +48,25 @@ class GuardCallback(BaseCallback, TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._finish()
 
-    def _calling_trainer(self) -> Any:
-        """A callback is not handed its trainer, and no hook shows the loss or comes before the clipping."""
-        frame = inspect.currentframe()
-        while frame := frame and frame.f_back:
-            if isinstance(caller := frame.f_locals.get("self"), Trainer):
-                return caller
-        raise ValueError("GuardCallback works only among the callbacks of a transformers.Trainer")
-
     def _take_over(self, trainer: Any) -> None:
         patches, scaler = self._patches, trainer.optimizer.scaler
         prepared = AcceleratedOptimizer(self.guard, device_placement=False, scaler=scaler)
 
         def step(*args: Any, **kwargs: Any) -> None:
             prepared.step(*args, **kwargs)
-            trainer.optimizer._is_overflow = prepared.step_was_skipped  # holds the scheduler back
-            trainer.optimizer._opt_called = True  # or the scheduler would warn
+            compat.record_step(trainer.optimizer, prepared.step_was_skipped)
 
         def unscale(*args: Any, **kwargs: Any) -> None:
             if scaler is not None:  # for on_pre_optimizer_step, which is promised true gradients
                 scaler.unscale_(self.guard)
 
         patches.replace(trainer.optimizer, "step", step)
-        # Even with clipping off, the trainer measures the norm by clipping to Inf, which spreads a NaN.
-        patches.mute(trainer, "_clip_grad_norm")
-        patches.replace(trainer, "_get_grad_norm", unscale)
+        patches.mute(trainer, compat.CLIP)
+        patches.replace(trainer, compat.MEASURE_NORM, unscale)
         patches.wrap(trainer, "training_step", partial(self._training_step, trainer))
         patches.wrap(trainer, "log", self._log)
-        patches.wrap(trainer, "_save_checkpoint", partial(self._save_checkpoint, trainer))
-        patches.wrap(trainer, "_run_epoch", self._run_epoch)
+        patches.wrap(trainer, compat.SAVE_CHECKPOINT, partial(self._save_checkpoint, trainer))
+        patches.wrap(trainer, compat.RUN_EPOCH, self._run_epoch)
 
     def _run_epoch(self, run_epoch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -113,7 +104,7 @@ class GuardCallback(BaseCallback, TrainerCallback):
 
 
 def _loss_of(trainer: Any, model: nn.Module, num_items_in_batch: Any, inputs: Any) -> Tensor:
-    inputs = trainer._prepare_inputs(inputs)
+    inputs = compat.prepare_inputs(trainer, inputs)
     with trainer.compute_loss_context_manager():
         loss: Tensor = trainer.compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
     return loss

@@ -9,6 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from gradsan.compat.modules import after_load
+
 _REPLACED_BY_A_LOAD = {"state", "param_groups"}
 
 
@@ -33,9 +35,7 @@ class LoadHooks:
 
     def follow(self, modules: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> None:
         _remove(self._handles)
-        # Through the class, since scripted modules hide the method, though they run the hooks.
-        register: Any = nn.Module.register_load_state_dict_post_hook
-        self._handles += [register(module, self._hook) for module in modules]
+        self._handles += [after_load(module, self._hook) for module in modules]
         for optimizer in optimizers:
             with contextlib.suppress(AttributeError):  # a wrapper that never ran Optimizer.__init__
                 self._handles.append(optimizer.register_load_state_dict_post_hook(self._hook))

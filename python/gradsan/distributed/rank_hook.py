@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gradsan.compat.distributed import has_comm_hook
 from gradsan.ops import scan
 from gradsan.stats import Stats
 
 _MOST_PASSES = 256  # bounds the memory where no guard ever asks
 
-lookouts: "weakref.WeakKeyDictionary[nn.Module, Lookout]" = weakref.WeakKeyDictionary()
+rank_hooks: "weakref.WeakKeyDictionary[nn.Module, RankHook]" = weakref.WeakKeyDictionary()
 Passes = list[list[Stats]]  # for each backward pass, a scan of each bucket
 
 
@@ -36,50 +37,50 @@ def name_ranks(model: nn.Module, hook: Callable[[Any, Any], Any] | None = None, 
     if len(ddps) != 1:
         raise ValueError(f"name_ranks needs one DistributedDataParallel, and the model holds {len(ddps)}")
     (ddp,) = ddps
-    if ddp._comm_hooks:
+    if has_comm_hook(ddp):
         raise ValueError("the model has a communication hook already; pass that to name_ranks instead")
-    lookout = Lookout(hook or allreduce_hook, ddp.process_group if state is None else state)
-    ddp.register_comm_hook(lookout, _look_and_reduce)
-    lookouts[ddp] = lookout
+    rank_hook = RankHook(hook or allreduce_hook, ddp.process_group if state is None else state)
+    ddp.register_comm_hook(rank_hook, _scan_and_reduce)
+    rank_hooks[ddp] = rank_hook
 
 
-class Lookout:
+class RankHook:
     def __init__(self, hook: Callable[[Any, Any], Any], state: Any) -> None:
         self.hook, self.state = hook, state
         self.passes: deque[list[Stats]] = deque(maxlen=_MOST_PASSES)
 
 
 # DDP refuses any annotations but its own, which a torch without the distributed package lacks.
-def _look_and_reduce(lookout, bucket):  # type: ignore[no-untyped-def]
-    if bucket.index() == 0 or not lookout.passes:
-        lookout.passes.append([])
-    lookout.passes[-1].append(scan(bucket.buffer()))  # read only at a bad step, so a GPU is not waited for
-    return lookout.hook(lookout.state, bucket)
+def _scan_and_reduce(rank_hook, bucket):  # type: ignore[no-untyped-def]
+    if bucket.index() == 0 or not rank_hook.passes:
+        rank_hook.passes.append([])
+    rank_hook.passes[-1].append(scan(bucket.buffer()))  # read only at a bad step, so a GPU is not waited for
+    return rank_hook.hook(rank_hook.state, bucket)
 
 
 def take_passes(ddps: Iterable[nn.Module]) -> Passes:
     """Those since the last step."""
     passes: Passes = []
     for ddp in ddps:
-        if lookout := lookouts.get(ddp):
-            passes += lookout.passes
-            lookout.passes.clear()
+        if rank_hook := rank_hooks.get(ddp):
+            passes += rank_hook.passes
+            rank_hook.passes.clear()
     return passes
 
 
-class Brought(NamedTuple):
+class Contribution(NamedTuple):
     """What one rank put into the all-reduces of a step."""
 
     first_bad_pass: int | None  # under accumulation, the later passes hold it on every rank
     norms: list[float]
 
     @classmethod
-    def of(cls, passes: Passes) -> "Brought":
+    def of(cls, passes: Passes) -> "Contribution":
         bad = (number for number, buckets in enumerate(passes) if not all(b.finite for b in buckets))
         return cls(next(bad, None), [math.hypot(*(b.norm for b in buckets)) for buckets in passes])
 
 
-def bringers(brought: dict[int, Brought], spike: bool) -> list[int]:
+def source_ranks(brought: dict[int, Contribution], spike: bool) -> list[int]:
     """The ranks that were first with a bad value or, for a spike, with a norm near the highest."""
     firsts = {rank: first for rank, (first, _) in brought.items() if first is not None}
     if spike and not firsts:

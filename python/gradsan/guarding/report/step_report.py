@@ -1,13 +1,11 @@
 """What the guard hands to its user."""
 
-import copyreg
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from typing import Any
 
-from gradsan import _native
 from gradsan.diagnose.incident import Incident
-from gradsan.stats import Stats
+from gradsan.guarding.findings import Findings
+from gradsan.guarding.state.saving import findings_from_plain, findings_to_plain
 
 
 class NonFiniteError(FloatingPointError):
@@ -18,42 +16,12 @@ class NonFiniteError(FloatingPointError):
         self.incident = incident
 
 
-@dataclass(frozen=True)
-class Counts:
-    """Steps of each kind so far. GradScaler's overflows are not counted as skipped."""
-
-    steps: int
-    skipped: int
-    clipped: int
-    repaired: int
-    overflows: int
-
-    @classmethod
-    def of(cls, counts: _native.Counts) -> "Counts":
-        return cls(*(getattr(counts, field.name) for field in fields(cls)))
-
-
-def bad_terms(terms: Mapping[str, float]) -> list[str]:
-    return [name for name, value in terms.items() if not math.isfinite(value)]
-
-
-def _verdict_from(data: bytes) -> _native.Verdict:
-    return _native.Verdict.from_bytes(data)
-
-
-copyreg.pickle(_native.Verdict, lambda verdict: (_verdict_from, (bytes(verdict),)))
-
-
 class StepReport:
     """What one call of `step()` found and did."""
 
-    def __init__(
-        self, verdict: _native.Verdict, stats: Stats, terms: Mapping[str, float], pooled: Stats | None = None
-    ) -> None:
-        self._verdict = verdict
-        self._terms = terms
-        self._pooled = stats if pooled is None else pooled  # of every rank's gradients
-        self.stats = stats  # of this rank's gradients as found: before any repair, clipping or unscaling
+    def __init__(self, findings: Findings) -> None:
+        self._findings, self._verdict = findings, findings.verdict
+        self.stats = findings.gradients  # of this rank's gradients, before any repair, clipping or unscaling
 
     @property
     def step(self) -> int:
@@ -75,7 +43,7 @@ class StepReport:
 
     @property
     def reason(self) -> str | None:
-        """Why the step was skipped: "loss", "gradient", "spike" or "overflow"."""
+        """Why the step was skipped: "loss", "gradient", "spike", "overflow" or "caller"."""
         return self._verdict.reason
 
     @property
@@ -86,7 +54,7 @@ class StepReport:
     @property
     def bad(self) -> list[str]:
         """The names of the non-finite gradients and loss terms."""
-        return [*map(str, self._pooled.bad), *bad_terms(self._terms)]
+        return self._findings.bad_names()
 
     def metrics(self) -> dict[str, float]:
         """Numbers for TensorBoard and the like. A limit appears while it is in force."""
@@ -101,6 +69,12 @@ class StepReport:
             "gradsan/total_skipped": float(verdict.counts.skipped),
             **{name: limit for name, limit in limits.items() if 0 < limit < math.inf},
         }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return findings_to_plain(self._findings)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__init__(findings_from_plain(state))  # type: ignore[misc]
 
     def __repr__(self) -> str:
         shown = ("step", "skipped", "reason", "clipped", "repaired", "norm")

@@ -1,0 +1,99 @@
+"""Where a step is decided. The rules are in csrc/guard/verdict.h, and both judges run that source."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+import torch
+
+from gradsan import _native
+from gradsan._native import Batch
+from gradsan.compat.optimizers import has_step_hooks
+from gradsan.guarding.findings import Findings
+from gradsan.guarding.ranks import Ranks
+from gradsan.guarding.state.model_state import ModelState
+from gradsan.ops import scale
+from gradsan.stats import Stats
+
+
+class Judge(Protocol):
+    def scan_buffers(self) -> Stats: ...
+
+    def decide(self, gradients: Batch, findings: Findings) -> bool:
+        """Unscales, clips or clears the gradients. Returns whether to call the optimizers."""
+
+    def commit(self, findings: Findings) -> Iterable[Findings]:
+        """Saves or restores the buffers, and checks the weights. Gives the steps that can be reported now."""
+
+
+class HostJudge:
+    """Waits for the scan, so it can do what a device cannot: ask other ranks, and follow any change."""
+
+    def __init__(self, record: _native.GuardRecord, state: ModelState, ranks: Ranks) -> None:
+        self.record, self._state, self.ranks = record, state, ranks
+
+    def scan_buffers(self) -> Stats:
+        return self._state.buffers.scan()
+
+    def decide(self, gradients: Batch, findings: Findings) -> bool:
+        findings.fetch()
+        totals = self._totals(gradients, findings)
+        self.ranks.agree(totals, findings)
+        findings.verdict = verdict = _native.judge(self.record, totals)
+
+        if (factor := verdict.factor) != 1:
+            scale(gradients, factor)
+        if not verdict.skipped:
+            return True
+        # Rows of a sparse gradient that stay listed would count as touched, zero or not.
+        for parameter in self._state.tensors.parameters:
+            if parameter.grad is not None and parameter.grad.layout is not torch.strided:
+                parameter.grad = None
+        if totals.overflow:  # on any rank: even ShardedGradScaler looks only at its own for such an optimizer
+            for flag in findings.scaling.backs_off:
+                flag.fill_(not verdict.keeps_scale)
+        return False
+
+    def _totals(self, gradients: Batch, findings: Findings) -> _native.Totals:
+        """Of this rank. `totals_of` in csrc/guard/deferred.h reads the same from a device's memory."""
+        grad_scale, found_inf, loss_scale, _ = findings.scaling
+        ledger = findings.gradients._ledger()
+        totals = _native.totals_of(ledger, gradients.has_float64, 1.0 if grad_scale is None else grad_scale)
+        if found_inf is not None:
+            totals.overflow, totals.loss_scale = bool(found_inf), loss_scale or 0.0
+        for term in findings.terms.values():
+            totals.add_term(*term)
+        if self._state.buffers.have_turned_bad(findings.buffers):
+            totals.bad_buffers = True
+        if findings.damage or findings.given_up:
+            totals.damage, totals.given_up = findings.damage is not None, findings.given_up
+        return totals
+
+    def commit(self, findings: Findings) -> Iterable[Findings]:
+        state, verdict = self._state, findings.verdict
+        buffers, is_due = state.buffers, state.weights.count(verdict)
+        outdated = is_due and buffers.notice_written_parameters()
+        if outdated or (
+            buffers.small and has_step_hooks(state.tensors.optimizers)
+        ):  # they may write to buffers
+            if not buffers.is_current():
+                buffers.follow()
+            findings.buffers = buffers.scan()
+        if buffers.name_of:
+            findings.restored = buffers.settle(findings.buffers, verdict, is_due and state.audits(verdict))
+        if is_due and not findings.damage:
+            findings.damage = state.check_weights()
+        self.conclude(findings, may_wait=True)
+        return (findings,)
+
+    def conclude(self, findings: Findings, may_wait: bool) -> None:
+        """Gathers what the report of a step needs, whichever judge decided it."""
+        verdict = findings.verdict
+        if (
+            may_wait
+            and verdict.is_news
+            and (verdict.reason in ("loss", "gradient", "caller") or verdict.stop)
+        ):
+            findings.suspects, findings.packed = self._state.suspects(), self._state.packed_weights()
+        self.ranks.confer(findings)
+        if findings.damage:
+            verdict.stop, verdict.is_news = verdict.stop or "damage", True

@@ -1,0 +1,132 @@
+"""Warnings about a run that has stopped learning, though every number in it is finite.
+
+Each is given once, and again only after its condition has ended.
+"""
+
+import statistics
+from collections import deque
+
+from gradsan import _native
+from gradsan.guarding.findings import Findings
+from gradsan.guarding.options import Options
+from gradsan.guarding.report import messages
+from gradsan.guarding.report.log import GuardLog
+
+ZERO_STEPS = 10
+CONVERGED = 1e-6  # of the highest norm: gradients that fade this far before they vanish have found a minimum
+FIRST_STEP_FOLLOWERS, FIRST_STEP_MARGIN = 10, 100
+LIMIT_STEPS, LIMIT_RISE = 48, 20  # a learned clip follows a new level within its window of 32 steps
+LOSS_STEPS = 25  # over which the loss's level is taken
+
+
+class Alarms:
+    def __init__(self, options: Options, log: GuardLog) -> None:
+        self._log = log
+        self._zero_steps, self._last_norm, self._highest_norm = 0, 0.0, 0.0
+        self._first_norms: list[float] | None = []
+        self._limits: deque[float] | None = deque(maxlen=LIMIT_STEPS) if options.max_norm == "auto" else None
+        self._loss = LossClimb()
+        self._negative_at: int | None = None
+        self._steps = 0
+
+    def _warn(self, step: int, message: str) -> None:
+        if self._log.leads:
+            self._log.warn(f"step {step}: {message}")
+
+    def negative_rate(self, group: int, rate: float) -> None:
+        is_new, self._negative_at = self._negative_at not in (self._steps, self._steps - 1), self._steps
+        if is_new and self._log.leads:
+            self._log.warn(messages.negative_rate(group, rate))
+
+    def hear(self, findings: Findings) -> None:
+        """Of each step, in order."""
+        verdict = findings.verdict
+        self._steps += 1
+        if verdict.skipped:
+            return
+        norm = verdict.norm
+        if norm:
+            self._zero_steps, self._last_norm = 0, norm
+            if norm > self._highest_norm:
+                self._highest_norm = norm
+        else:
+            self._count_zero_step(verdict)
+        if self._first_norms is not None and norm:
+            self._follow_first_step(verdict, self._first_norms)
+        if self._limits is not None:
+            self._follow_limit(verdict, self._limits)
+        if findings.terms and (climb := self._loss.add(verdict.step, verdict.loss, findings.lr)):
+            self._warn(verdict.step, messages.loss_climbed(next(iter(findings.terms)), *climb))
+
+    def _count_zero_step(self, verdict: _native.Verdict) -> None:
+        self._zero_steps += 1
+        has_converged = self._last_norm < CONVERGED * self._highest_norm and not 0 < verdict.loss_scale < 1
+        if self._zero_steps == ZERO_STEPS and not has_converged:
+            self._warn(verdict.step, messages.zero_gradients(ZERO_STEPS, verdict.loss_scale))
+
+    def _follow_first_step(self, verdict: _native.Verdict, norms: list[float]) -> None:
+        """No limit can be known for the first update, so a spike there is seen only afterwards."""
+        counts = verdict.counts
+        if not norms and (
+            verdict.clipped or counts.steps - counts.skipped - counts.overflows > 1 + self._steps
+        ):
+            self._first_norms = None  # it did no harm, or the run was resumed
+            return
+        norms.append(verdict.norm)
+        if len(norms) > FIRST_STEP_FOLLOWERS:
+            self._first_norms = None
+            if norms[0] > FIRST_STEP_MARGIN * max(norms[1:]):
+                self._warn(verdict.step, messages.first_step(norms[0], max(norms[1:]), FIRST_STEP_FOLLOWERS))
+
+    def _follow_limit(self, verdict: _native.Verdict, limits: deque[float]) -> None:
+        if verdict.rise:  # the step's own warning has said so
+            limits.clear()
+        if (limit := verdict.max_norm) and limits and limit > LIMIT_RISE * limits[0]:
+            self._warn(verdict.step, messages.limit_rose("max_norm", limit, limit / limits[0]))
+            limits.clear()
+        if limit:
+            limits.append(limit)
+
+
+class LossClimb:
+    """Tells when a loss has risen far above its best level, and stays there.
+
+    A loss can be negative, so "far" is measured in its own spread and in the progress made, and is no ratio.
+    """
+
+    def __init__(self) -> None:
+        self._recent: list[float] = []
+        self._start: float | None = None
+        self._best = self._spread = 0.0
+        self._began: tuple[int, float | None] | None = None  # where the latest run of high losses did
+        self._has_told = False
+
+    def add(
+        self, step: int, loss: float, rate: float | None
+    ) -> tuple[float, float, int, float | None] | None:
+        """Once for each climb: the level, the best level, and the step and rate at which it began."""
+        if loss != loss:
+            return None
+        if self._start is not None and loss <= self._best + 2 * self._spread:
+            self._began = None
+        elif self._began is None:
+            self._began = step, rate
+        recent = self._recent
+        recent.append(loss)
+        # The first level is taken early, since a rate that is too high from the start leaves no later one.
+        if len(recent) < (LOSS_STEPS if self._start is not None else 4):
+            return None
+        self._recent = []
+        lower, level, upper = statistics.quantiles(recent)
+        if self._start is None:
+            self._start, self._began = recent[0], None
+            self._best, self._spread = min(recent[0], level), min(upper - lower, abs(recent[0]))
+        elif level < self._best:
+            self._best, self._spread = level, upper - lower
+        margin = max(4 * self._spread, (self._start - self._best) / 2, abs(self._best) / 10)
+        if level <= self._best + margin / 2:
+            self._has_told = False
+        if lower <= self._best + margin or self._has_told:
+            return None
+        self._has_told = True
+        return level, self._best, *(self._began or (step, rate))

@@ -1,0 +1,213 @@
+"""What happened, to which tensors, and what to do, in words."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from gradsan import _native
+from gradsan.diagnose.incident import TensorFigures
+from gradsan.guarding.findings import Findings
+from gradsan.guarding.loss_terms import Term, nonfinite
+from gradsan.text import printable
+
+_NAMED_TENSORS = 3
+_NAMED_TERMS = 8
+_NAMED_RANKS = 4
+_TRACE = "gradsan.find_origin can name the operation that is at fault."
+
+
+def _tensors(phrases: Sequence[str]) -> str:
+    more = len(phrases) - _NAMED_TENSORS
+    rest = f" and {more:,} more tensor{'s' * (more > 1)}" if more > 0 else ""
+    return ", ".join(phrases[:_NAMED_TENSORS]) + rest
+
+
+def bad_values(tensors: Sequence[TensorFigures]) -> str:
+    """Such as "3 NaN in fc.weight, 1 NaN and 2 Inf in fc.bias"."""
+
+    def phrase(tensor: TensorFigures) -> str:
+        counts = (tensor.nan, "NaN"), (tensor.posinf + tensor.neginf, "Inf")
+        return " and ".join(f"{n:,} {kind}" for n, kind in counts if n) + f" in {printable(tensor.name)}"
+
+    return _tensors([phrase(tensor) for tensor in tensors])
+
+
+def largest(tensors: Sequence[TensorFigures]) -> list[TensorFigures]:
+    ranked = sorted((tensor for tensor in tensors if tensor.norm), key=lambda tensor: -tensor.norm)
+    return ranked[:_NAMED_TENSORS]
+
+
+def _spike(verdict: _native.Verdict, gradients: Sequence[TensorFigures]) -> str:
+    over = 0 < verdict.skip_norm < verdict.norm
+    why = (
+        f"is above the limit of {verdict.skip_norm:.3g}"
+        if over
+        else "has squares that overflow the optimizer's state"
+    )
+    where = _tensors([f"{printable(tensor.name)} ({tensor.norm:.3g})" for tensor in largest(gradients)])
+    return f"gradient spike: norm {verdict.norm:.3g} {why}" + (f", mostly in {where}" if where else "")
+
+
+def _terms(terms: Mapping[str, Term]) -> list[str]:
+    def phrase(name: str) -> str:
+        kind = "NaN" if math.isnan(terms[name].sum) else "Inf"
+        return f'loss term "{printable(name)}" was {kind}' + " in some of its values" * math.isfinite(
+            terms[name].mean
+        )
+
+    names = nonfinite(terms)
+    more = len(names) - _NAMED_TERMS
+    return [*map(phrase, names[:_NAMED_TERMS]), *[f"so were {more:,} more terms"] * (more > 0)]
+
+
+def buffers_held(buffers: Sequence[TensorFigures]) -> str:
+    bad = [buffer for buffer in buffers if buffer.nonfinite]
+    grown = [f"{printable(b.name)} ({b.max_abs:.3g})" for b in buffers if not b.nonfinite]
+    parts = [f"the buffers held {bad_values(bad)}"] if bad else []
+    return "; ".join(parts + [f"buffers grew a thousandfold: {_tensors(grown)}"] * bool(grown))
+
+
+def causes(findings: Findings, gradients: Sequence[TensorFigures]) -> str:
+    """All that was wrong in one step."""
+    verdict = findings.verdict
+    parts = ["the caller's code failed"] * (verdict.reason == "caller") + _terms(findings.terms)
+    if verdict.reason == "spike":
+        parts.append(_spike(verdict, gradients))
+    if bad := [tensor for tensor in gradients if tensor.nonfinite]:
+        parts.append(f"the gradient held {bad_values(bad)}")
+    if findings.restored:
+        parts.append(buffers_held(findings.restored))
+    if verdict.rise:
+        parts.append(f"the gradient norm has stayed near {verdict.norm:.3g}, which is taken as its new level")
+    if not parts and verdict.reason == "overflow":
+        return "no gradient holds a bad value, so the loss scale may have fallen to nothing"
+    return "; ".join(parts) or str(verdict.reason)
+
+
+def first_seen(ranks: Sequence[int], faults: Sequence[int]) -> str:
+    """Such as "First seen on rank 3 (2 faults so far). ", or nothing."""
+    if not ranks:
+        return ""
+    counts = [(rank, faults[rank]) for rank in ranks[:_NAMED_RANKS]]
+    named = ", ".join(f"rank {rank} ({n:,} fault{'s' * (n != 1)} so far)" for rank, n in counts)
+    more = len(ranks) - _NAMED_RANKS
+    return f"First seen on {named}" + f" and {more:,} more" * (more > 0) + ". "
+
+
+def outcome(findings: Findings) -> str:
+    verdict, restored = findings.verdict, bool(findings.restored)
+    if not verdict.skipped:
+        done = ["Bad gradient values were replaced with 0."] * bool(verdict.repaired)
+        done += [f"The spike limit rose {verdict.rise:,.0f}-fold, to {verdict.skip_norm:.3g}."] * bool(
+            verdict.rise
+        )
+        return " ".join([*done, *["Those buffers were restored."] * restored, "The step was taken."])
+    done = ["Weights are unchanged" + (", and buffers restored." if restored else ".")]
+    if verdict.keeps_scale and verdict.reason == "overflow":
+        done.append(
+            f"The loss scale stays at {verdict.loss_scale:g}: it is low enough, so suspect the batch."
+        )
+    if findings.suspects:
+        done.append(
+            f"The model's plain attributes hold {bad_values(findings.suspects)}. The guard does not restore "
+            "those: if one is carried to the next batch, reset it, or register it as a buffer."
+        )
+    if findings.packed:
+        done.append(
+            f"Frozen weights have held {bad_values(findings.packed)} since they were wrapped or loaded. "
+            "That is harmless only if they are packed, as 4-bit weights are."
+        )
+    return " ".join(done)
+
+
+def why_stopped(verdict: _native.Verdict, patience: int | None) -> tuple[str, str]:
+    """What made the guard stop, and what to do."""
+    advice = {
+        "spike": "All values are finite: look at those batches, or clip with max_norm instead of skipping.",
+        "caller": "The errors that were caught tell why.",
+    }.get(str(verdict.reason), _TRACE)
+    if verdict.stop == "overflows":
+        advice = "Lowering the loss scale did not help, so the forward pass is likely at fault."
+        return f"{_native.MAX_OVERFLOWS} GradScaler overflows in a row", f"{advice} {_TRACE}"
+    if verdict.stop == "patience":
+        return f"{patience} bad step{'s' * (patience != 1)} in a row", advice
+    if verdict.stop == "majority":
+        return f"over half of the last {10 * (patience or 0)} steps were bad", advice
+    if verdict.stop == "buffer":
+        advice = "A buffer that is always put back no longer follows the weights. Look for a huge weight."
+        return f"{10 * (patience or 0)} steps in a row that made a buffer non-finite", advice
+    if verdict.stop == "damage":
+        return "a check that found broken weights", "They have been changed since."
+    return 'a bad step under on_nonfinite="raise"', advice
+
+
+def damage(findings: Findings, seen: str) -> str:
+    assert findings.damage is not None
+    _, explanation, tensors = findings.damage
+    if not tensors:
+        return f"{explanation}. {seen}Weights are unchanged. Look at the scheduler, or at what else sets it."
+    return f"{bad_values(tensors)}. {seen}{explanation} Skipping steps cannot mend this."
+
+
+def notes(values: Mapping[str, object]) -> str:
+    pairs = ", ".join(f"{key}={value}" for key, value in values.items())
+    return f" ({printable(pairs)})" if pairs else ""
+
+
+# Alarms
+
+
+def zero_gradients(steps: int, loss_scale: float) -> str:
+    likely = (
+        f"The loss scale is {loss_scale:.3g}, so they may be too small for float16."
+        if 0 < loss_scale < 1
+        else "Unless the loss is at its floor, look for a detached or fully masked loss, zero_grad() before "
+        "step(), or torch's clip_grad_norm_, which zeroes gradients whose norm overflows."
+    )
+    return (
+        f"all gradients have been zero or missing for {steps} steps in a row, so nothing is learned. {likely}"
+    )
+
+
+def first_step(norm: float, highest_since: float, steps: int) -> str:
+    return (
+        f"the first step had a gradient norm of {norm:.3g}, and none of the {steps} since was above "
+        f"{highest_since:.3g}. It was taken, and an optimizer's momentum or second moment remembers such a "
+        "spike for long. Restart with max_norm set, or without that batch."
+    )
+
+
+def limit_rose(option: str, limit: float, factor: float) -> str:
+    return (
+        f"the learned {option} has just risen {factor:,.0f}-fold, to {limit:.3g}, as the gradient norms have."
+    )
+
+
+def loss_climbed(name: str, level: float, best: float, step: int, rate: float | None) -> str:
+    at = "" if rate is None else f", at a learning rate of {rate:.3g}"
+    return (
+        f'loss term "{printable(name)}" has climbed to {level:.3g} from its best level of {best:.3g}, and '
+        f"stays there. That began at step {step}{at}. Unless the data or the objective changed there, the "
+        "run has diverged: go back to an earlier checkpoint, with a lower rate."
+    )
+
+
+def negative_rate(group: int, rate: float) -> str:
+    return (
+        f"the learning rate of param_groups[{group}] is negative (lr={rate:.3g}), so steps go uphill. "
+        "Look at the scheduler: it may have run past its last step."
+    )
+
+
+def unpaired_moments(names: Sequence[str]) -> str:
+    return (
+        f"the optimizer's state has a second moment (exp_avg_sq) of zero beside a non-zero first moment, for "
+        f"{_tensors(list(map(printable, names)))}. The next updates there may be huge. Was it saved in "
+        "float16, or only partly loaded?"
+    )
+
+
+def inner_stepped(kind: str) -> str:
+    return (
+        f"this {kind} was stepped, but never its guard, so nothing is protected. Step what guard() returns: "
+        "optimizer = gradsan.guard(optimizer, model)"
+    )

@@ -1,0 +1,1 @@
+"""The tensors under guard, and the copies that a bad step returns to."""

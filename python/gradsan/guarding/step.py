@@ -1,0 +1,273 @@
+"""One guarded step: measure, agree, decide, update, commit or restore, report."""
+
+import atexit
+import contextlib
+import copy
+import math
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradsan._native import Batch
+from gradsan.arrays import collect_grads
+from gradsan.compat.dynamo import compiles_only_callees, never_compiled
+from gradsan.compat.grad_scaler import NO_SCALER, Scaling
+from gradsan.distributed.collectives import Group
+from gradsan.guarding.device_judge import DeviceJudge
+from gradsan.guarding.findings import Damage, Findings
+from gradsan.guarding.judge import HostJudge, Judge
+from gradsan.guarding.loss_terms import LossTerms
+from gradsan.guarding.options import Options
+from gradsan.guarding.ranks import Ranks
+from gradsan.guarding.report.log import GuardLog
+from gradsan.guarding.report.reporter import Reporter
+from gradsan.guarding.report.step_report import NonFiniteError
+from gradsan.guarding.state.loading import LoadHooks
+from gradsan.guarding.state.model_state import ModelState
+from gradsan.ops import measure
+
+
+class StepRunner:
+    """All that a guard is, but for its face as an optimizer. Trainers copy that face, and share this."""
+
+    def __init__(
+        self, optimizers: Sequence[Optimizer], model: nn.Module | None, options: Options, group: Group | None
+    ) -> None:
+        self.optimizers, self.options = optimizers, options
+        self.log = GuardLog(options.name, optimizers)
+        self.state = ModelState(optimizers, model, options, self.log)
+        self.ranks = Ranks(self.state.tensors, options, group, self.log)
+        self.host = HostJudge(options.new_record(), self.state, self.ranks)
+        self.device = None if options.wait else DeviceJudge(self.host, self.state, options, self.log)
+        self.reporter = Reporter(options, optimizers, self.log)
+        self.terms, self.notes = LossTerms(), dict[str, Any]()
+        self.last = Findings()
+        self._repair = (0.0, 0.0, 0.0) if options.on_nonfinite == "zero" else None
+        self._lock = threading.RLock()  # a logging thread may ask for late reports while another steps
+        self._stop: NonFiniteError | None = None  # without waiting, a stop is final until a load
+        self._stop_is_untold = False
+        self._load_hooks = LoadHooks(self.loaded)
+        if self.device is not None:
+            _not_waiting.add(self)
+
+    def start(self, may_communicate: bool = True) -> None:
+        """Makes the first copies, and refuses a setup that cannot be protected."""
+        self.state.follow_changes()
+        self._load_hooks.follow(self.state.tensors.modules, self.optimizers)
+        self.ranks.survey(may_communicate)
+        if self.device is not None:
+            self.device.check_setup()
+
+    @compiles_only_callees
+    def step(
+        self, update: Callable[[], object], scaling: Scaling = NO_SCALER, given_up: bool = False
+    ) -> bool:
+        """Returns whether `update` was called. `wait` only chooses the judge: the host, or the device."""
+        with self._lock:
+            try:
+                judge, gradients, findings = self._measure(scaling, given_up)
+                updates = self._decide(judge, gradients, findings)
+                if updates:
+                    update()
+                self._commit_and_report(judge, findings)
+            except BaseException:
+                self._abandon()
+                raise
+        return updates
+
+    @never_compiled
+    def _measure(self, scaling: Scaling, given_up: bool) -> tuple[Judge, Batch, Findings]:
+        notes, self.notes = self.notes, {}
+        findings = Findings(terms=self.terms.take(), notes=notes, scaling=scaling, given_up=given_up)
+        self.log.count_step()
+        try:
+            judge = self._choose_judge(findings)
+            if self.state.weights.unproven:
+                self.state.warn_of_setup()
+                findings.damage = self.state.check_weights()
+            self._check_settings(findings, judge)
+            gradients = collect_grads(self.ranks.shards(), self.state.tensors.names)
+            findings.gradients = measure(gradients, False, self._repair)
+            findings.buffers = judge.scan_buffers()
+        except (TypeError, ValueError, torch.OutOfMemoryError) as error:
+            self.ranks.share_failure(error)  # the others are waiting to agree
+            raise
+        return judge, gradients, findings
+
+    @never_compiled
+    def _decide(self, judge: Judge, gradients: Batch, findings: Findings) -> bool:
+        """The ranks agree, and the gradients are unscaled, clipped or cleared."""
+        updates = judge.decide(gradients, findings)
+        if judge is self.host:
+            self.last = findings  # now, for the optimizer's hooks
+        return updates
+
+    @never_compiled
+    def _commit_and_report(self, judge: Judge, findings: Findings) -> None:
+        try:
+            for decided in judge.commit(findings):  # this step, or earlier ones that a device has finished
+                self._report(decided)
+        finally:
+            if self.device is not None and judge is self.host:
+                self.device.take_over(findings)
+        if self._stop is not None and not (self.device and self.device.is_capturing()):
+            self._raise_stop()
+
+    def _choose_judge(self, findings: Findings) -> Judge:
+        device = self.device
+        if device is not None:
+            device.refuse_changes_in_capture()
+        if self.state.follow_changes():
+            self._load_hooks.follow(self.state.tensors.modules, self.optimizers)
+            self.ranks.survey()
+        if device is None:
+            return self.host
+        if self._stop is None and device.can_judge(findings):
+            if device.has_replays():  # the host cannot count them, so it would not know this step's number
+                self.catch_up()
+            return device
+        device.prepare_to_wait()
+        self._take_back()
+        if self._stop is not None:  # the host decides some stops, unknown to the record
+            self.host.record.stop = self.host.record.stop or "damage"
+        return self.host
+
+    def _check_settings(self, findings: Findings, judge: Judge) -> None:
+        if findings.scaling.grad_scale is not None:
+            _refuse_float16(self.state.tensors.parameters)
+        for number, group in enumerate(self.state.tensors.groups()):
+            rate = group.get("lr")
+            if isinstance(rate, Tensor):
+                rate = float(rate) if rate.numel() == 1 and (rate.is_cpu or judge is self.host) else None
+            if number == 0:
+                findings.lr = rate
+            if isinstance(rate, float | int) and not 0 <= rate < math.inf:
+                if math.isfinite(rate):
+                    self.reporter.alarms.negative_rate(number, rate)
+                else:
+                    explanation = f"the learning rate of param_groups[{number}] is lr={rate}"
+                    findings.damage = findings.damage or Damage("learning rate", explanation)
+
+    def _report(self, findings: Findings) -> None:
+        if self._stop is not None:
+            self.reporter.history.add(findings)
+        elif error := self.reporter.report(findings):
+            self._stop, self._stop_is_untold = error, True
+
+    def _raise_stop(self) -> None:
+        assert self._stop is not None
+        error, self._stop_is_untold = copy.copy(self._stop), False  # a traceback would hold tensors
+        if self.options.wait:  # a caller who catches the error may try another step
+            self._stop = None
+        raise error
+
+    @never_compiled
+    def _abandon(self) -> None:
+        if self.options.wait:
+            self._stop = None
+        if self.device is not None:
+            self.device.abandon()
+
+    # Before a step
+
+    @compiles_only_callees
+    def run_closure(self, closure: Callable[[], Any]) -> Any:
+        if self.device is not None:
+            raise ValueError("wait=False takes no closure: run the forward and backward pass before step()")
+        watches = self.ranks.expect_closure()
+        try:
+            with torch.enable_grad():
+                loss = closure()
+        except BaseException as error:
+            with contextlib.suppress(Exception):  # the closure's error is the one to tell, whatever it broke
+                self._drop_failed_pass(error)
+            raise
+        if watches and isinstance(loss, Tensor | float) and "loss" not in self.terms.values:
+            self.watch({"loss": loss})
+        return loss
+
+    @never_compiled
+    def _drop_failed_pass(self, error: BaseException) -> None:
+        if isinstance(error, Exception) and self.ranks.others_await_verdict():
+            self.notes["error"] = type(error).__name__
+            self.step(lambda: None, given_up=True)
+            return
+        self.terms, self.notes = LossTerms(), {}
+        for optimizer in self.optimizers:  # or they would outlive the terms that speak against them
+            optimizer.zero_grad()
+        self.state.undo_forward()
+
+    @never_compiled
+    def watch(self, terms: Mapping[str, Any]) -> None:
+        self.ranks.expect_terms()
+        self.terms.add(terms)
+
+    # Between steps
+
+    def catch_up(self, may_raise: bool = False) -> "StepRunner":
+        """Brings `last`, the record and the reports up to date. A guard that waits always is."""
+        if self.device is not None:
+            with self._lock:
+                for findings in self.device.finish():
+                    self.last = findings
+                    self._report(findings)
+                if may_raise and self._stop_is_untold:
+                    self._raise_stop()
+        return self
+
+    def _take_back(self) -> None:
+        self.catch_up()
+        if self.device is not None:
+            self.device.hand_back()
+
+    def close(self) -> None:
+        """Logs what no later step will."""
+        with self._lock:
+            self._take_back()
+            if self._stop_is_untold:
+                self._stop_is_untold = False
+                self.log.emit(str(self._stop))
+
+    def __del__(self) -> None:
+        # The wait also keeps a queued kernel from writing its report to memory that has been freed.
+        with contextlib.suppress(Exception):
+            if self.device is not None and not self.device.is_capturing():
+                self.close()
+
+    def loaded(self, owner: nn.Module | Optimizer) -> None:
+        """What a module, or an optimizer, has just loaded is the state to return to from now on."""
+        self.load(lambda: self.state.loaded(owner))
+
+    def load(self, change: Callable[[], object]) -> None:
+        """Has `change` take in a checkpoint, which also ends a stop."""
+        with self._lock:
+            self.close()
+            try:
+                change()
+                self.host.record.stop, self._stop = None, None
+            finally:
+                if self.device is not None:
+                    self.device.loaded()
+
+
+_not_waiting: "weakref.WeakSet[StepRunner]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    for runner in list(_not_waiting):
+        runner.__del__()
+
+
+def _refuse_float16(parameters: Sequence[Tensor]) -> None:
+    """As GradScaler does: unscaled in float16, small gradients would vanish."""
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None and gradient.dtype is torch.float16:
+            raise ValueError(
+                "Attempting to unscale FP16 gradients. Keep the weights in float32 and use torch.autocast."
+            )
