@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -198,7 +197,8 @@ def read_together(values: Sequence[Stats | torch.Tensor | float | None]) -> list
         tensors = {
             index: (value if value.dtype == torch.float32 else value.double()).resolve_neg().contiguous()
             for index, value in enumerate(values)
-            if type(value) is torch.Tensor and device.holds(value)  # a subclass may have no memory
+            # A subclass may have no memory, and an empty tensor needs no wait.
+            if type(value) is torch.Tensor and device.holds(value) and value.numel()
         }
         ranges = [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors.values()]
         try:
@@ -210,9 +210,9 @@ def read_together(values: Sequence[Stats | torch.Tensor | float | None]) -> list
     return [_on_host(value) for value in read]
 
 
-def _listed(tensor: torch.Tensor, data: bytes) -> float | list[float]:
-    numbers = list(struct.unpack(f"{tensor.numel()}{'f' if tensor.dtype == torch.float32 else 'd'}", data))
-    return numbers if tensor.ndim else numbers[0]
+def _listed(tensor: torch.Tensor, data: bytes) -> Any:
+    view: Any = memoryview(data)
+    return view.cast("f" if tensor.dtype == torch.float32 else "d", tensor.shape).tolist()
 
 
 def _on_host(value: Any) -> Any:
