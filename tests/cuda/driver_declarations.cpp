@@ -70,6 +70,3 @@ static_assert(faults_are<CUDA_ERROR_ECC_UNCORRECTABLE, CUDA_ERROR_ILLEGAL_ADDRES
                          CUDA_ERROR_INVALID_PC, CUDA_ERROR_LAUNCH_FAILED>());
 
 }  // namespace gradsan::cuda
-
-// A cast to a pointer is no constant, so this one is checked by running.
-int main() { return size_t(CU_STREAM_PER_THREAD) != gradsan::cuda::kPerThreadStream; }

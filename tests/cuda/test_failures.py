@@ -9,7 +9,7 @@ import warnings
 import pytest
 import torch
 from emulator import EmulatedDevice, plant, serving
-from emulator.driver import FUNCTIONS, GLOBAL_MODE, Status
+from emulator.driver import FUNCTIONS, GLOBAL_MODE, GREEN_CONTEXT, Status
 from samples import INF, NAN, with_grad
 
 import gradsan
@@ -78,7 +78,10 @@ def outcome(device, naming):
         return "fell back"
 
 
-@pytest.mark.parametrize("name", sorted(FUNCTIONS.keys() - {"cuGetErrorName", "cuCtxSynchronize"}))
+ON_A_CHANGE_OF_CONTEXT = ["cuCtxGetDevice", "cuCtxSynchronize"]
+
+
+@pytest.mark.parametrize("name", sorted(FUNCTIONS.keys() - {"cuGetErrorName", *ON_A_CHANGE_OF_CONTEXT}))
 def test_a_failure_of_any_driver_call_raises_or_falls_back_with_one_warning(name):
     count = healthy_calls()[name]
     assert count > 0
@@ -119,11 +122,12 @@ def test_a_scan_that_fails_between_its_launches_does_not_spoil_the_next():
         assert gradsan.scan([2 * tensor for tensor in tensors]).norm == 10
 
 
-@pytest.mark.parametrize("name", ["cuMemcpyDtoHAsync", "cuStreamSynchronize"])
+@pytest.mark.parametrize("name", ["cuMemcpyDtoHAsync", "cuStreamSynchronize", *ON_A_CHANGE_OF_CONTEXT])
 def test_a_read_that_failed_can_be_tried_again(name):
     with serving(EmulatedDevice()) as device:
         stats = gradsan.scan([None] * 300 + [torch.tensor([5.0])])
         device.forget()
+        device.driver.thread.contexts = [GREEN_CONTEXT]
         device.driver.failures[name, 1] = Status.UNKNOWN
         with pytest.raises(CudaError, match=name):
             stats[300].norm  # noqa: B018

@@ -124,6 +124,22 @@ def test_work_on_a_side_stream_keeps_its_order_and_is_read_from_any_stream():
     check_all_calls(results, tensors, before)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")  # newer releases prefer its streams to set_context
+def test_work_in_a_green_context_keeps_its_order_and_is_read_outside():
+    x = torch.zeros(2, device="cuda")
+    try:
+        green = torch.cuda.GreenContext.create(num_sms=8, device_id=0)
+    except RuntimeError as error:
+        pytest.skip(f"no green context: {error}")
+    green.set_context()
+    try:
+        keep_busy()
+        stats = gradsan.sanitize(x.fill_(NAN))
+    finally:
+        green.pop_context()
+    assert (stats.nan, stats.backend, x.tolist()) == (2, "cuda", [0, 0])
+
+
 def test_streams_that_run_together_share_no_scratch():
     tensors = [torch.full((20_000_000,), float(n + 1), device="cuda") for n in range(4)]
     streams = [torch.cuda.Stream() for _ in tensors]

@@ -8,7 +8,7 @@ import types
 import pytest
 import torch
 from emulator import EmulatedDevice, serving
-from emulator.driver import CONTEXT, PER_THREAD_STREAM, POISON
+from emulator.driver import CONTEXT, GREEN_CONTEXT, OTHER_DEVICES_CONTEXT, PER_THREAD_STREAM, POISON
 from samples import NAN, with_grad
 
 import gradsan
@@ -118,13 +118,41 @@ def test_the_ledger_stays_at_its_address_for_later_kernels(device):
     assert ctypes.string_at(stats._source.address, len(ledger)) == ledger
 
 
-@pytest.mark.parametrize("current", [[], [0xBAD], [CONTEXT]], ids=["none", "another", "ours"])
+@pytest.mark.parametrize("current", [[], [OTHER_DEVICES_CONTEXT], [CONTEXT]], ids=["none", "another", "ours"])
 def test_the_context_is_pushed_only_if_it_is_not_current_and_is_left_as_it_was(device, current):
     x = of_norm(5)
     device.driver.thread.contexts = list(current)
     assert gradsan.scan(x).norm == 5
     assert device.driver.thread.contexts == current
     assert (device.driver.calls["cuCtxPushCurrent"] == 0) == (current == [CONTEXT])
+
+
+def test_work_in_a_green_context_goes_on_that_contexts_default_stream(device):
+    x = torch.tensor([3.0, 4.0])
+    device.driver.thread.contexts = [CONTEXT, GREEN_CONTEXT]
+    device.driver.stream(0).queue.append(lambda: x[1:].fill_(NAN))  # as torch's own operation would be
+    stats = gradsan.sanitize(x)
+    assert (stats.nan, x.tolist(), device.driver.calls["cuCtxSynchronize"]) == (1, [3, 0], 0)
+
+
+@pytest.mark.parametrize("contexts", [(CONTEXT, GREEN_CONTEXT), (GREEN_CONTEXT, CONTEXT)], ids=["in", "out"])
+def test_a_scan_is_read_after_a_move_into_or_out_of_a_green_context(device, contexts):
+    x, thread = of_norm(5), device.driver.thread
+    thread.contexts = [contexts[0]]
+    stats = gradsan.scan(x)
+    thread.contexts = [contexts[1]]
+    assert (stats.norm, thread.contexts) == (5, [contexts[1]])
+
+
+def test_a_capture_of_a_green_contexts_default_stream_gets_the_launch(device):
+    x = torch.ones(1)
+    device.driver.thread.contexts = [GREEN_CONTEXT]
+    with device.driver.capture(0) as graph:
+        stats = gradsan.scan(x)
+    for norm in (2, 3):
+        x.fill_(norm)
+        graph.replay()
+        assert stats.norm == norm
 
 
 def test_threads_that_share_streams_and_stats_get_their_own_answers(device):
@@ -197,6 +225,7 @@ def test_stats_and_tensors_are_read_together_with_one_wait(device, entries):
         torch.arange(6.0, requires_grad=True)[::2],
         torch.tensor([1.5], dtype=torch.bfloat16),
         torch.empty(0),
+        torch.arange(6.0).view(2, 3).t(),
         torch.arange(4000, dtype=torch.float64),
     ]
     first, second, *rest = read_together([gradsan.scan(many), gradsan.scan(one), None, 2.5, *tensors])

@@ -15,7 +15,8 @@ import threading
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 
 POISON = 0x7F
-CONTEXT = 0xC0
+CONTEXT, GREEN_CONTEXT, OTHER_DEVICES_CONTEXT = 0xC0, 0xC1, 0xD0
+DEVICE = 7  # a handle, which need not be the ordinal
 PER_THREAD_STREAM = 2
 GLOBAL_MODE, RELAXED_MODE = 0, 2
 DEVICE_MAP = 2
@@ -77,6 +78,10 @@ class ThreadState(threading.local):
         self.capture_mode = GLOBAL_MODE
         self.stream = None
 
+    @property
+    def context(self):
+        return self.contexts[-1] if self.contexts else None
+
 
 FUNCTIONS = {}  # by name: the version, the C type, and whether it needs the context
 
@@ -116,7 +121,9 @@ class Driver:
                     return status
                 exempt = name in ("cuGetProcAddress", "cuGetErrorName", "cuInit")
                 require(self._initialized or exempt, Status.NOT_INITIALIZED)
-                require(not in_context or self.thread.contexts[-1:] == [CONTEXT], Status.INVALID_CONTEXT)
+                require(
+                    not in_context or self.thread.context in (CONTEXT, GREEN_CONTEXT), Status.INVALID_CONTEXT
+                )
                 getattr(self, name)(*arguments)
             except Refusal as refusal:
                 return refusal.args[0]
@@ -133,7 +140,7 @@ class Driver:
         if handle == PER_THREAD_STREAM:
             self.thread.stream = self.thread.stream or self.stream(object())
             return self.thread.stream
-        key = handle or 0
+        key = handle or (GREEN_CONTEXT if self.thread.context == GREEN_CONTEXT else 0)
         return self._streams.get(key) or self._streams.setdefault(key, Stream(next(self._ids)))
 
     def destroy_stream(self, handle):
@@ -215,23 +222,28 @@ class Driver:
     @function(2000, POINTER(c_int), c_int, in_context=False)
     def cuDeviceGet(self, device, ordinal):
         require(ordinal == 0, Status.INVALID_DEVICE)
-        device[0] = 7  # a handle, which need not be the ordinal
+        device[0] = DEVICE
 
     @function(2000, POINTER(c_int), c_int, c_int, in_context=False)
     def cuDeviceGetAttribute(self, value, attribute, device):
-        require(device == 7, Status.INVALID_DEVICE)
+        require(device == DEVICE, Status.INVALID_DEVICE)
         value[0] = {CAPABILITY_MAJOR: self.capability // 10, CAPABILITY_MINOR: self.capability % 10}[
             attribute
         ]
 
     @function(7000, POINTER(c_void_p), c_int, in_context=False)
     def cuDevicePrimaryCtxRetain(self, context, device):
-        require(device == 7, Status.INVALID_DEVICE)
+        require(device == DEVICE, Status.INVALID_DEVICE)
         context[0] = CONTEXT
 
     @function(4000, POINTER(c_void_p), in_context=False)
     def cuCtxGetCurrent(self, context):
-        context[0] = self.thread.contexts[-1] if self.thread.contexts else None
+        context[0] = self.thread.context
+
+    @function(2000, POINTER(c_int), in_context=False)
+    def cuCtxGetDevice(self, device):
+        require(self.thread.context, Status.INVALID_CONTEXT)
+        device[0] = DEVICE + (self.thread.context == OTHER_DEVICES_CONTEXT)
 
     @function(4000, c_void_p, in_context=False)
     def cuCtxPushCurrent(self, context):
@@ -244,7 +256,8 @@ class Driver:
 
     @function(2000)
     def cuCtxSynchronize(self):
-        self._synchronize(list(self._streams.values()))
+        is_green = self.thread.context == GREEN_CONTEXT
+        self._synchronize([self.stream(0)] if is_green else list(self._streams.values()))
 
     @function(10010, POINTER(c_int), in_context=False)
     def cuThreadExchangeStreamCaptureMode(self, mode):

@@ -32,7 +32,6 @@ enum class SymbolStatus : int {};
 // The statuses of a kernel's fault, after which nothing runs in the context.
 constexpr int kFaults[] = {214, 700, 702, 710, 714, 715, 716, 717, 718, 719};
 constexpr unsigned kHostAllocDeviceMap = 2;
-constexpr size_t kPerThreadStream = 2;   // the handle that names a different stream in each thread
 constexpr uint64_t kDefaultSymbols = 0;  // for which stream 0 is the legacy stream, as in torch
 
 // Each function's name, the CUDA version whose signature this is, and its parameters. One name can stand for
@@ -45,6 +44,7 @@ constexpr uint64_t kDefaultSymbols = 0;  // for which stream 0 is the legacy str
   X(cuDeviceGetAttribute, 2000, int*, Attribute, int)                                                     \
   X(cuDevicePrimaryCtxRetain, 7000, Context*, int)                                                        \
   X(cuCtxGetCurrent, 4000, Context*)                                                                      \
+  X(cuCtxGetDevice, 2000, int*)                                                                           \
   X(cuCtxPushCurrent, 4000, Context)                                                                      \
   X(cuCtxPopCurrent, 4000, Context*)                                                                      \
   X(cuCtxSynchronize, 2000, void)                                                                         \

@@ -3,21 +3,27 @@
 namespace gradsan::cuda {
 
 Gpu::Gpu(GetProcAddress get_proc_address, int index) : driver(get_proc_address) {
-  int device = 0, major = 0, minor = 0;
+  int major = 0, minor = 0;
   driver.cuInit(0u);
   driver.cuDriverGetVersion(&driver_version);
-  driver.cuDeviceGet(&device, index);
-  driver.cuDeviceGetAttribute(&major, Attribute::kCapabilityMajor, device);
-  driver.cuDeviceGetAttribute(&minor, Attribute::kCapabilityMinor, device);
+  driver.cuDeviceGet(&device_, index);
+  driver.cuDeviceGetAttribute(&major, Attribute::kCapabilityMajor, device_);
+  driver.cuDeviceGetAttribute(&minor, Attribute::kCapabilityMinor, device_);
   capability = 10 * major + minor;
-  driver.cuDevicePrimaryCtxRetain(&context_, device);
+  driver.cuDevicePrimaryCtxRetain(&primary_, device_);
+}
+
+int Gpu::current_device() const {
+  int device = 0;
+  driver.cuCtxGetDevice(&device);
+  return device;
 }
 
 // A capture, even another thread's, is ruined by a call that allocates, in case the graph depended on that
 // call being replayed. What is made here lasts for ever, so no graph does.
 template <class Work>
 void Gpu::beside_captures(Work work) const {
-  in_context([&] {
+  in_primary_context([&] {
     CaptureMode mode = CaptureMode::kRelaxed;
     driver.cuThreadExchangeStreamCaptureMode(&mode);
     and_then(work, [&] { driver.cuThreadExchangeStreamCaptureMode(&mode); });
@@ -53,6 +59,11 @@ Pinned Gpu::pin(size_t bytes) const {
     driver.cuMemHostGetDevicePointer(&on_device, host, 0u);
   });
   return {static_cast<u8*>(host), on_device};
+}
+
+// The primary context's wait covers its green contexts too.
+void Gpu::synchronize_all_streams() const {
+  in_primary_context([&] { driver.cuCtxSynchronize(); });
 }
 
 }  // namespace gradsan::cuda

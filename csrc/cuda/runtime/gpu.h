@@ -1,4 +1,4 @@
-// One GPU through the driver: its primary context, which torch and CuPy use too, and what runs in it.
+// One GPU through the driver: its contexts, and what runs in them.
 #pragma once
 
 #include "cuda/runtime/driver.h"
@@ -8,7 +8,8 @@ namespace gradsan::cuda {
 struct Stream {
   StreamHandle handle;
   bool is_capturing;
-  // Unlike the handle it is never reused, and tells the default streams of threads apart. Unset in a capture.
+  // Unlike the handle it is never reused, and tells apart the default streams of threads and of contexts.
+  // Unset in a capture.
   u64 id;
 };
 
@@ -27,22 +28,23 @@ class Gpu {
   int driver_version = 0;  // 12010 for CUDA 12.1
   int capability = 0;      // 90 for 9.0
 
-  // Calls `work` with the context current. A fresh thread has none, and another device's may be current.
+  // Calls `work` in the context where the array library's own work would go. That is the current one if it
+  // is on this device: in a green context, stream 0 is a stream that the primary context's does not wait for.
+  // A fresh thread has no context, and another device's may be current.
   template <class Work>
   void in_context(Work work) const {
     Context current = nullptr;
     driver.cuCtxGetCurrent(&current);
-    if (current == context_) return work();
-    driver.cuCtxPushCurrent(context_);
-    and_then(work, [&] { driver.cuCtxPopCurrent(&current); });
+    current == primary_ || (current && current_device() == device_) ? work() : in_primary_context(work);
   }
 
-  // These three make the context current themselves.
+  // These four make a context current themselves.
   Stream describe(StreamHandle handle) const;
   Function load(const char* cubin, const char* symbol) const;
   Pinned pin(size_t bytes) const;
+  void synchronize_all_streams() const;
 
-  // In the context. The driver copies the kernel's one argument before it returns.
+  // In a context. The driver copies the kernel's one argument before it returns.
   void launch(Function function, u32 blocks, u32 threads, const void* argument, StreamHandle stream) const {
     void* parameters[] = {const_cast<void*>(argument)};
     driver.cuLaunchKernel(function, blocks, 1u, 1u, threads, 1u, 1u, 0u, stream, parameters, nullptr);
@@ -62,9 +64,19 @@ class Gpu {
   }
 
   template <class Work>
+  void in_primary_context(Work work) const {
+    Context popped = nullptr;
+    driver.cuCtxPushCurrent(primary_);
+    and_then(work, [&] { driver.cuCtxPopCurrent(&popped); });
+  }
+
+  template <class Work>
   void beside_captures(Work work) const;
 
-  Context context_ = nullptr;
+  int current_device() const;
+
+  int device_ = 0;
+  Context primary_ = nullptr;  // torch and CuPy use it too, and green contexts are parts of it
 };
 
 }  // namespace gradsan::cuda

@@ -27,7 +27,7 @@ void Readback::run() {
   {
     const py::gil_scoped_release release;
     gpu_.in_context([&] {
-      refuse_captures();
+      if (!are_streams_within_reach()) gpu_.synchronize_all_streams();
       copy_and_synchronize();
     });
   }
@@ -37,23 +37,20 @@ void Readback::run() {
   mailboxes_.give_back(staging_, true);
 }
 
-// The driver would refuse too, but would also ruin the capture.
-void Readback::refuse_captures() const {
+bool Readback::are_streams_within_reach() const {
+  bool are_all = true;
   for (const Stream& stream : streams_) {
-    CaptureStatus status = CaptureStatus::kNone;
-    gpu_.driver.cuStreamIsCapturing(stream.handle, &status);
-    if (status != CaptureStatus::kNone)
+    const Stream now = gpu_.describe(stream.handle);
+    // The driver would refuse too, but would also ruin the capture.
+    if (now.is_capturing)
       throw WaitInCaptureError("a number cannot be read while its stream is captured in a CUDA graph");
+    are_all &= now.id == stream.id;
   }
+  return are_all;
 }
 
 void Readback::copy_and_synchronize() const {
   const Driver& driver = gpu_.driver;
-  for (const Stream& stream : streams_) {
-    // Another thread's default stream has no name in this one.
-    if (size_t(stream.handle) == kPerThreadStream && gpu_.describe(stream.handle).id != stream.id)
-      driver.cuCtxSynchronize();
-  }
   for (const Copy& copy : copies_) {
     void* const target = copy.staged ? static_cast<void*>(copy.staged) : copy.destination;
     driver.cuMemcpyDtoHAsync(target, copy.source, copy.size, copy.stream);

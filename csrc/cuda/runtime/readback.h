@@ -29,7 +29,9 @@ class Readback {
     u8* staged;  // where it lands first, or null
   };
 
-  void refuse_captures() const;
+  // False for the default stream of another thread or context, whose handle means a different stream here.
+  // Throws if one is being captured.
+  bool are_streams_within_reach() const;
   void copy_and_synchronize() const;
 
   const Gpu& gpu_;
