@@ -182,6 +182,12 @@ def test_blocks_read_each_others_results_behind_fences_and_past_the_read_only_ca
     assert [opcode for opcode in code if re.match(r"LDG.*CONSTANT", opcode)] == []
 
 
+@pytest.mark.parametrize("architecture", [80, 90, 120])
+def test_a_block_that_is_not_the_last_skips_the_fence_after_its_count(architecture):
+    code = " ".join(instructions(cubin_of("scan<Float32, Sums, LongTable>", architecture)))
+    assert ["BRA" in between for between in re.findall(r"ATOMG?\.E\.INC(.*?)MEMBAR", code)] == [True, True]
+
+
 def test_a_chip_newer_than_the_compiler_gets_the_code_of_its_major_version():
     assert "sm_90" in run_tool(
         "cuobjdump", "--list-elf", compile_kernel("scale.cu", SMALLEST, 95, TUNING).cubin

@@ -42,7 +42,8 @@ GRADSAN_SHARED bool is_last_of(u32 blocks, u32* arrivals) {
   if (threadIdx.x == 0) {
     __threadfence();
     last = atomicInc(arrivals, blocks - 1) == blocks - 1;
-    __threadfence();
+    // The others read nothing more, and a block that waits on a fence keeps the next one from starting.
+    if (last) __threadfence();
   }
   __syncthreads();
   return last;
