@@ -58,15 +58,7 @@ static_assert(int(CaptureMode::kRelaxed) == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(kHostAllocDeviceMap == CU_MEMHOSTALLOC_DEVICEMAP);
 static_assert(kDefaultSymbols == CU_GET_PROC_ADDRESS_DEFAULT);
 
-template <int... kExpected>
-constexpr bool faults_are() {
-  const int* fault = kFaults;
-  return sizeof...(kExpected) == std::size(kFaults) && ((*fault++ == kExpected) && ...);
-}
-
-static_assert(faults_are<CUDA_ERROR_ECC_UNCORRECTABLE, CUDA_ERROR_ILLEGAL_ADDRESS, CUDA_ERROR_LAUNCH_TIMEOUT,
-                         CUDA_ERROR_ASSERT, CUDA_ERROR_HARDWARE_STACK_ERROR, CUDA_ERROR_ILLEGAL_INSTRUCTION,
-                         CUDA_ERROR_MISALIGNED_ADDRESS, CUDA_ERROR_INVALID_ADDRESS_SPACE,
-                         CUDA_ERROR_INVALID_PC, CUDA_ERROR_LAUNCH_FAILED>());
+// Only the header's comments tell which statuses belong in kFaults, so test_driver_declarations.py reads
+// those.
 
 }  // namespace gradsan::cuda

@@ -11,6 +11,7 @@ from emulator import driver
 
 CHECK = Path(__file__).with_name("driver_declarations.cpp")
 HEADER = native.CSRC / "cuda" / "runtime" / "driver.h"
+FATAL = "must be terminated|context cannot be used|ECC_UNCORRECTABLE"
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +55,16 @@ def test_a_wrong_declaration_would_be_seen(toolkit, tmp_path, right, wrong):
     (folder := tmp_path / "cuda" / "runtime").mkdir(parents=True)
     (folder / HEADER.name).write_text(HEADER.read_text().replace(right, wrong))
     assert re.search("static assertion|PFN_", compile_check(tmp_path, native.CSRC, toolkit).stderr)
+
+
+def test_the_faults_are_the_statuses_after_which_the_toolkit_says_that_nothing_runs(toolkit):
+    text = re.sub(r"\s+\*?\s*", " ", (toolkit / "cuda.h").read_text(errors="replace"))
+    described = re.findall(
+        r"(.*?) CUDA_ERROR_(\w+) = (\d+)", re.search("enum cudaError_enum(.*?)} CUresult", text)[1]
+    )
+    fatal = {int(number) for words, name, number in described if re.search(FATAL, words + name)}
+    ours = set(map(int, re.search(r"kFaults\[\] = {(.*?)}", HEADER.read_text())[1].split(",")))
+    assert ours & {int(number) for *_, number in described} == fatal  # an older toolkit knows fewer
 
 
 def test_the_stand_in_gives_the_toolkits_statuses(toolkit):

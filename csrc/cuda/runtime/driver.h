@@ -29,8 +29,8 @@ enum class CaptureStatus : int { kNone = 0 };
 enum class CaptureMode : int { kRelaxed = 2 };
 enum class SymbolStatus : int {};
 
-// The statuses of a kernel's fault, after which nothing runs in the context.
-constexpr int kFaults[] = {214, 700, 702, 710, 714, 715, 716, 717, 718, 719};
+// The statuses of a fault, after which nothing runs in the context.
+constexpr int kFaults[] = {214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911};
 constexpr unsigned kHostAllocDeviceMap = 2;
 constexpr uint64_t kDefaultSymbols = 0;  // for which stream 0 is the legacy stream, as in torch
 
