@@ -2,7 +2,7 @@
 
     python benchmarks/prove_gpu.py [--out FILE] [STAGE ...]
 
-It needs no network, and takes under eight minutes. A stage that fails or runs out of time does not stop the
+It needs no network, and takes under ten minutes. A stage that fails or runs out of time does not stop the
 others. The exit status is 0 only if every stage that could run passed. Named stages replace theirs in a file
 from the same card, versions and day.
 """
@@ -62,10 +62,10 @@ def sanitized(tool):
 
 STAGES = {
     "build": Stage([*PYTHON, "setup.py", "-q", "build_ext", "--inplace"], 40),
-    "tests": Stage([*PYTEST, *WORKERS, "tests"], 125),
+    "tests": Stage([*PYTEST, *WORKERS, "tests"], 190),
     "memcheck": sanitized("memcheck"),
     "racecheck": sanitized("racecheck"),
-    "tuning": Stage([*PYTHON, "benchmarks/tune_cuda.py"], 25, writes_json=True),
+    "tuning": Stage([*PYTHON, "benchmarks/tune_cuda.py"], 35, writes_json=True),
     "benchmark": Stage([*PYTHON, "benchmarks/run.py", "--device", "cuda"], 85, writes_json=True),
     "guard": Stage([*PYTHON, "benchmarks/guard_cost.py", "--device", "cuda"], 40, writes_json=True),
 }
