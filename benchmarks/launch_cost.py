@@ -31,7 +31,7 @@ from gradsan.text import table
 HERE = Path(__file__).resolve().parent
 OLD_RELEASE = "f371c4f"  # 0.2.0
 MICROSECONDS = {"1e3": 4, "gpt2": 20}  # the targets, as are the next two
-TIMES_AS_FAST = {"1e3": 5}
+TIMES_AS_FAST = 5
 CALLS = {"launches": 1, "synchronizations": 1, "allocations": 0, "context_pushes": 0}
 ROUNDS, REPEATS = 41, 300
 
@@ -119,10 +119,9 @@ def misses(figures):
         for figure, limit in {"µs": most, **CALLS}.items():
             if new[figure] > limit:
                 yield f"{name}: {new[figure]:.3g} {figure}, where the target is {limit}"
-    for name, least in TIMES_AS_FAST.items():
         old = figures.get(("0.2.0", name))
-        if old and (ratio := old["µs"] / figures["this", name]["µs"]) < least:
-            yield f"{name}: {ratio:.2g} times as fast as 0.2.0, where the target is {least}"
+        if old and (ratio := old["µs"] / new["µs"]) < TIMES_AS_FAST:
+            yield f"{name}: {ratio:.3g} times as fast as 0.2.0, where the target is {TIMES_AS_FAST}"
 
 
 def main():
