@@ -1,95 +1,20 @@
-// Python's view of the guard's verdict. What crosses is a struct with named fields, checked on both sides.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include <algorithm>
-#include <cstring>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <type_traits>
-#include <vector>
-
+// Python's view of the guard's verdict.
 #include "arrays/ledger.h"
+#include "bindings/struct.h"
 #include "cpu/float_mode.h"
-#include "guard/deferred.h"
+#include "guard/buffers.h"
 
 namespace gradsan {
-namespace py = pybind11;
+
+void bind_deferred(py::module_& module);
 
 namespace {
 
-// Enumerations cross as their names, and `none` as None.
-using Names = std::vector<std::optional<std::string>>;
 const Names kPolicies = {"skip", "zero", "raise"};
 const Names kReasons = {std::nullopt, "loss", "gradient", "spike", "overflow", "caller"};
 const Names kStops = {std::nullopt, "first fault", "patience", "majority", "overflows", "buffer", "damage"};
 const Names kTerms = {"unwatched", "finite", "partly finite", "bad"};
 const Names kActions = {"leave", "save", "restore", "mend", "revert", "merge"};
-
-// Binds a plain struct, whose bytes can go to a device and come back. A new one is all zeros.
-template <typename T>
-class Struct : public py::class_<T> {
- public:
-  Struct(py::module_& module, const char* name) : py::class_<T>(module, name) {
-    this->def(py::init([] { return T{}; }));
-    this->attr("size") = sizeof(T);
-    this->def("__bytes__",
-              [](const T& self) { return py::bytes(reinterpret_cast<const char*>(&self), sizeof self); });
-    this->def_static("from_bytes", [](std::string_view bytes) {
-      if (bytes.size() != sizeof(T)) throw py::value_error("wrong number of bytes");
-      T value;
-      std::memcpy(&value, bytes.data(), sizeof value);
-      return value;
-    });
-  }
-
-  // A pointer crosses as its address.
-  template <typename Field>
-  Struct& field(const char* name, Field T::* member) {
-    if constexpr (std::is_pointer_v<Field>) {
-      this->def_property(
-          name, [member](const T& self) { return reinterpret_cast<u64>(self.*member); },
-          [member](T& self, u64 address) { self.*member = reinterpret_cast<Field>(address); });
-    } else {
-      this->def_readwrite(name, member);
-    }
-    return *this;
-  }
-
-  Struct& flag(const char* name, i64 T::* member) {
-    this->def_property(
-        name, [member](const T& self) { return self.*member != 0; },
-        [member](T& self, bool value) { self.*member = value; });
-    return *this;
-  }
-
-  template <typename Enum>
-  Struct& named(const char* name, Enum T::* member, const Names& names) {
-    this->def_property(
-        name, [member, &names](const T& self) { return names.at(size_t(self.*member)); },
-        [member, &names](T& self, const Names::value_type& value) {
-          const auto found = std::find(names.begin(), names.end(), value);
-          if (found == names.end()) throw py::value_error("no such name");
-          self.*member = Enum(found - names.begin());
-        });
-    return *this;
-  }
-
-  template <typename Value, i64 Capacity>
-  Struct& series(const char* name, Latest<Value, Capacity> T::* member) {
-    this->def_property(
-        name,
-        [member](const T& self) {
-          return std::vector<Value>((self.*member).values, (self.*member).values + (self.*member).size);
-        },
-        [member](T& self, const std::vector<Value>& values) {
-          (self.*member).size = std::min<i64>(values.size(), Capacity);
-          std::copy_n(values.begin(), (self.*member).size, (self.*member).values);
-        });
-    return *this;
-  }
-};
 
 void bind_record(py::module_& module) {
   Struct<Counts>(module, "Counts")
@@ -97,7 +22,9 @@ void bind_record(py::module_& module) {
       .field("skipped", &Counts::skipped)
       .field("clipped", &Counts::clipped)
       .field("repaired", &Counts::repaired)
-      .field("overflows", &Counts::overflows);
+      .field("overflows", &Counts::overflows)
+      .field("dropped", &Counts::dropped)
+      .field("rollbacks", &Counts::rollbacks);
   Struct<PastNorms>(module, "PastNorms")
       .field("count", &PastNorms::count)
       .series("latest", &PastNorms::latest)
@@ -124,6 +51,12 @@ void bind_record(py::module_& module) {
 }
 
 void bind_verdict(py::module_& module) {
+  Struct<Dropped>(module, "Dropped")
+      .field("passes", &Dropped::passes)
+      .field("overflows", &Dropped::overflows)
+      .field("spike_share", &Dropped::spike_share)
+      .field("spike_norm", &Dropped::spike_norm)
+      .named("costs_step", &Dropped::costs_step, kReasons);
   Struct<Totals>(module, "Totals")
       .field("norm", &Totals::norm)
       .field("nonfinite", &Totals::nonfinite)
@@ -136,6 +69,7 @@ void bind_verdict(py::module_& module) {
       .flag("bad_buffers", &Totals::bad_buffers)
       .flag("damage", &Totals::damage)
       .flag("given_up", &Totals::given_up)
+      .field("dropped", &Totals::dropped)
       .def("add_term", [](Totals& self, double sum, double mean) { add_term(self, sum, mean); });
   Struct<Verdict>(module, "Verdict")
       .field("counts", &Verdict::counts)
@@ -144,6 +78,7 @@ void bind_verdict(py::module_& module) {
       .flag("skipped", &Verdict::skipped)
       .flag("clipped", &Verdict::clipped)
       .field("repaired", &Verdict::repaired)
+      .field("dropped", &Verdict::dropped)
       .field("norm", &Verdict::norm)
       .field("loss", &Verdict::loss)
       .field("loss_scale", &Verdict::loss_scale)
@@ -152,6 +87,7 @@ void bind_verdict(py::module_& module) {
       .field("factor", &Verdict::factor)
       .field("rise", &Verdict::rise)
       .flag("keeps_scale", &Verdict::keeps_scale)
+      .flag("lowers_scale", &Verdict::lowers_scale)
       .flag("suspects_forward", &Verdict::suspects_forward)
       .flag("is_news", &Verdict::is_news)
       .def_property_readonly("step", [](const Verdict& self) { return self.counts.steps; });
@@ -194,67 +130,6 @@ void bind_buffers(py::module_& module) {
     return actions;
   });
   module.attr("BUFFER_GROWTH") = kBufferGrowth;
-}
-
-struct OneThread {
-  static constexpr i64 thread = 0, size = 1;
-  void sync() const {}
-  void increment(u32& count) const { ++count; }
-};
-
-void bind_deferred(py::module_& module) {
-  Struct<Report>(module, "Report")
-      .field("verdict", &Report::verdict)
-      .field("ticket", &Report::ticket)
-      .field("evidence", &Report::evidence);
-  Struct<JudgeArgs>(module, "JudgeArgs")
-      .field("record", &JudgeArgs::record)
-      .field("evidence_count", &JudgeArgs::evidence_count)
-      .field("reports", &JudgeArgs::reports)
-      .field("evidence", &JudgeArgs::evidence)
-      .field("evidence_bytes", &JudgeArgs::evidence_bytes)
-      .field("buffer_kinds", &JudgeArgs::buffer_kinds)
-      .field("buffer_count", &JudgeArgs::buffer_count)
-      .field("check_every", &JudgeArgs::check_every)
-      .field("factor", &JudgeArgs::factor)
-      .field("found_inf", &JudgeArgs::found_inf)
-      .field("actions", &JudgeArgs::actions)
-      .field("ticket", &JudgeArgs::ticket)
-      .field("gradients", &JudgeArgs::gradients)
-      .field("gradient_count", &JudgeArgs::gradient_count)
-      .flag("has_float64", &JudgeArgs::has_float64)
-      .field("buffers", &JudgeArgs::buffers)
-      .field("term_sums", &JudgeArgs::term_sums)
-      .field("term_means", &JudgeArgs::term_means)
-      .field("term_count", &JudgeArgs::term_count)
-      .field("grad_scale", &JudgeArgs::grad_scale)
-      .field("loss_scale", &JudgeArgs::loss_scale)
-      .field("overflow", &JudgeArgs::overflow)
-      .field("backs_off", &JudgeArgs::backs_off);
-  Struct<Piece>(module, "Piece")
-      .field("live", &Piece::live)
-      .field("copy", &Piece::copy)
-      .field("bytes", &Piece::bytes)
-      .field("action", &Piece::action)
-      .field("value_bytes", &Piece::value_bytes)
-      .field("infinity_bits", &Piece::infinity_bits);
-  Struct<SettleArgs>(module, "SettleArgs")
-      .field("pieces", &SettleArgs::pieces)
-      .field("actions", &SettleArgs::actions);
-
-  // The kernels of cuda/kernels/guard.cu, for tensors on the CPU. The addresses in their arguments are
-  // trusted.
-  module.def("judge_step", [](const JudgeArgs& args) {
-    const cpu::ExactFloatMode exact;
-    Hearing hearing;
-    judge_deferred(args, hearing, OneThread{});
-  });
-  module.def("settle_buffers", [](const SettleArgs& args, i64 pieces) {
-    for (i64 piece = 0; piece < pieces; ++piece) settle_piece(args, piece, OneThread{});
-  });
-  module.attr("REPORT_SLOTS") = kReportSlots;
-  module.attr("EVIDENCE_SLOTS") = kEvidenceSlots;
-  module.attr("ACTION_BYTES") = sizeof(Action);
 }
 
 // Whether these lists and dicts, end to end, hold exactly these objects. Asked of every parameter, module

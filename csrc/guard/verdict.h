@@ -20,6 +20,7 @@ constexpr i64 kBadStepWindow = 512;
 
 struct Counts {
   i64 steps, skipped, clipped, repaired, overflows;
+  i64 dropped, rollbacks;  // backward passes, and returns to an earlier state
 
   GRADSAN_SHARED i64 updates() const { return steps - skipped - overflows; }
 };
@@ -40,6 +41,14 @@ struct GuardRecord {
   Stop stop;
 };
 
+// The backward passes of a step that accumulate() has taken back.
+struct Dropped {
+  i64 passes;
+  i64 overflows;                   // those that a GradScaler's scale can explain
+  double spike_share, spike_norm;  // of all passes, and the norm of the latest such pass
+  Reason costs_step;               // as when no pass is left
+};
+
 // What one step found, on all ranks together.
 struct Totals {
   double norm, nonfinite;  // the norm of the finite values, still multiplied by `grad_scale`
@@ -52,6 +61,7 @@ struct Totals {
   i64 bad_buffers;  // one has turned non-finite
   i64 damage;       // weights or settings are broken
   i64 given_up;     // the caller's own code failed in this step
+  Dropped dropped;
 };
 
 GRADSAN_SHARED Totals totals_of(const Sums& gradients, bool has_float64, double grad_scale) {
@@ -77,12 +87,13 @@ struct Verdict {
   Counts counts;  // this step included
   Reason reason;
   Stop stop;
-  i64 skipped, clipped, repaired;
+  i64 skipped, clipped, repaired, dropped;
   double norm, loss, loss_scale;
   double max_norm, skip_norm;  // the limits in force, or kNoLimit
   double factor;               // for the gradients; 0 clears them
   double rise;                 // if a lasting rise was accepted, by how much it raised `skip_norm`
   i64 keeps_scale;             // a batch is to blame for the overflow, so GradScaler must not back off
+  i64 lowers_scale;            // it must, though it may have seen no overflow itself
   i64 suspects_forward;        // what the forward pass wrote to buffers may be bad
   i64 is_news;                 // there is something to tell the user
 };
@@ -91,6 +102,7 @@ namespace verdict_detail {
 
 GRADSAN_SHARED Reason nonfinite_reason(const GuardRecord& record, const Totals& totals) {
   if (totals.given_up) return Reason::caller;
+  if (totals.dropped.costs_step != Reason::none) return totals.dropped.costs_step;
   if (totals.terms == Terms::bad) return Reason::loss;
   if (totals.terms == Terms::partly_finite && (totals.nonfinite > 0 || totals.overflow)) {
     // Where masked samples give such a loss at most steps, the scale must still be able to come down.
@@ -110,7 +122,7 @@ GRADSAN_SHARED bool blames_batch(const GuardRecord& record, const Totals& totals
   // bad batches in a row.
   const PastNorms& norms = record.norms;
   const bool has_room = norms.latest.size > 0 && norms.latest.values[0] * totals.loss_scale <= 1;
-  return (totals.loss_scale <= 1 && record.overflow_streak == 1) || (has_room && record.overflow_streak < 5);
+  return (totals.loss_scale <= 1 && record.overflow_streak <= 1) || (has_room && record.overflow_streak < 5);
 }
 
 // Sets the limits in force, and says whether the step is beyond them.
@@ -214,6 +226,9 @@ GRADSAN_SHARED Verdict judge(GuardRecord& record, const Totals& totals) {
   verdict.reason = nonfinite_reason(record, totals);
   if (is_spike(record, totals, verdict)) verdict.reason = Reason::spike;
   verdict.keeps_scale = totals.overflow && blames_batch(record, totals, verdict.reason);
+  verdict.lowers_scale =
+      totals.overflow ? !verdict.keeps_scale
+                      : totals.dropped.overflows > 0 && !blames_batch(record, totals, Reason::overflow);
 
   const bool was_running = record.stop == Stop::none;
   if (was_running && totals.damage) record.stop = Stop::damage;
@@ -231,6 +246,11 @@ GRADSAN_SHARED Verdict judge(GuardRecord& record, const Totals& totals) {
     accept(record, totals, verdict);
   }
 
+  // A pass that was a spike counts towards a lasting rise by its share, so that one can be accepted too.
+  record.norms.recent_spikes += totals.dropped.spike_share;
+  if (totals.dropped.spike_share > 0) record.norms.last_spike = totals.dropped.spike_norm;
+  record.counts.dropped += verdict.dropped = totals.dropped.passes;
+
   verdict.counts = record.counts;
   verdict.stop = record.stop;
   verdict.skipped = verdict.reason != Reason::none || record.stop != Stop::none;
@@ -242,7 +262,8 @@ GRADSAN_SHARED Verdict judge(GuardRecord& record, const Totals& totals) {
   const bool cleared = routine && (totals.terms != Terms::unwatched || record.counts.updates() == 0);
   verdict.suspects_forward = verdict.skipped && (!cleared || totals.bad_buffers);
   const bool unclean = verdict.skipped || verdict.repaired || verdict.rise > 0 || totals.bad_buffers ||
-                       totals.terms == Terms::partly_finite;
+                       totals.terms == Terms::partly_finite ||
+                       verdict.dropped > (verdict.lowers_scale ? totals.dropped.overflows : 0);
   verdict.is_news = was_running && unclean && !routine;  // after a final stop there is no more to say
   return verdict;
 }

@@ -163,6 +163,8 @@ class Counts(_Struct):
     clipped: int
     repaired: int
     overflows: int
+    dropped: int
+    rollbacks: int
 
 class PastNorms(_Struct):
     count: int
@@ -187,6 +189,13 @@ class GuardRecord(_Struct):
     bad_steps: list[int]
     stop: str | None
 
+class Dropped(_Struct):
+    passes: int
+    overflows: int
+    spike_share: float
+    spike_norm: float
+    costs_step: str | None
+
 class Totals(_Struct):
     norm: float
     nonfinite: float
@@ -199,6 +208,7 @@ class Totals(_Struct):
     bad_buffers: bool
     damage: bool
     given_up: bool
+    dropped: Dropped
     def add_term(self, sum: float, mean: float, /) -> None: ...
 
 class Verdict(_Struct):
@@ -208,6 +218,7 @@ class Verdict(_Struct):
     skipped: bool
     clipped: bool
     repaired: int
+    dropped: int
     norm: float
     loss: float
     loss_scale: float
@@ -216,6 +227,7 @@ class Verdict(_Struct):
     factor: float
     rise: float
     keeps_scale: bool
+    lowers_scale: bool
     suspects_forward: bool
     is_news: bool
     @property

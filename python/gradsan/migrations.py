@@ -72,6 +72,8 @@ def _pickle_from_0_2(inner: Any, supervisor: tuple[Any, ...], stats_to_plain: An
         "last": {
             "counts": verdict["counts"],
             "verdict": {name: value for name, value in verdict.items() if name != "counts"},
+            "lr_scale": 1.0,
+            "rollback": None,
             "terms": {name: [value, value] for name, value in report["_terms"].items()},
             "gradients": stats_to_plain(report["stats"]),
             "whole_gradients": stats_to_plain(report["_pooled"]),

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 
+from gradsan.compat.heap import instances
 from gradsan.compat.optimizers import unscales_itself
 
 ATTRIBUTES = ("grad_scale", "found_inf")
@@ -27,6 +28,7 @@ class Scaling(NamedTuple):
     found_inf: Any = None
     loss_scale: Any = None
     backs_off: Sequence[Tensor] = ()  # the scaler lowers its scale if any of these is not 0
+    scaler: GradScaler | None = None
 
 
 NO_SCALER = Scaling()
@@ -46,8 +48,14 @@ def take_from_scaler(guard: Optimizer, name: str, value: Any, inner: Iterable[Op
             "scaler.unscale_ was given the inner optimizer and scaler.step the guard, which would "
             "unscale the gradients twice. Give both the guard."
         )
-    backs_off = list(states[id(guard)]["found_inf_per_device"].values())
-    vars(guard).setdefault(_HELD, {}).update({name: value}, loss_scale=scaler._scale, backs_off=backs_off)
+    flags = states[id(guard)]["found_inf_per_device"]
+    if (
+        not flags and scaler._scale is not None
+    ):  # accumulate() has left no gradient, and update() needs a flag
+        flags[scaler._scale.device] = scaler._scale.new_zeros(())
+    backs_off = list(flags.values())
+    held = vars(guard).setdefault(_HELD, {})
+    held.update({name: value}, loss_scale=scaler._scale, backs_off=backs_off, scaler=scaler)
     return True
 
 
@@ -59,6 +67,17 @@ def scaling_of(guard: Optimizer) -> Scaling:
     if "found_inf" not in attributes:
         return NO_SCALER
     return Scaling(**{name: attributes[name] for name in Scaling._fields if name in attributes})
+
+
+def is_any_scaler_in_use() -> bool:
+    """Before a guard's first step, nothing else tells whether its gradients may be scaled."""
+    return any(vars(scaler).get("_scale") is not None for scaler in instances(GradScaler))
+
+
+def raise_scale(scaler: GradScaler, least: float) -> None:
+    """`update(new_scale)` would end the iteration, which is the caller's to do."""
+    if scaler._scale is not None:
+        scaler._scale.clamp_(min=least)
 
 
 def forget_scaling(optimizer: Optimizer) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.hooks import RemovableHandle
 
+from gradsan.compat.dispatcher import inner_tensors
 from gradsan.compat.heap import instances
 
 SavedTables = list[tuple[nn.Module, str, dict[Any, Any]]]
@@ -26,9 +27,20 @@ def is_running_statistic(module: nn.Module, key: str) -> bool:
     )
 
 
+def is_persistent(module: nn.Module, key: str) -> bool:
+    """Whether checkpoints hold this buffer."""
+    return key not in getattr(module, "_non_persistent_buffers_set", ())
+
+
 def version_of(tensor: Tensor | None) -> int:
     """Counts writes in place, other than those through `.data` and those of BatchNorm's kernels."""
     return 0 if tensor is None or tensor.is_inference() else tensor._version
+
+
+def plain_parts(tensor: Tensor) -> list[Tensor]:
+    """The tensors that hold the values of a subclass, such as a DTensor or quantised state; else itself."""
+    inner = [each for each in inner_tensors(tensor).values() if isinstance(each, Tensor)]
+    return [part for each in inner for part in plain_parts(each)] or [tensor]
 
 
 def after_load(module: nn.Module, hook: Callable[..., None]) -> RemovableHandle:

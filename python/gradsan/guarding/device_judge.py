@@ -86,7 +86,7 @@ class DeviceJudge:
         return (
             self._kernels is not None
             and self._has_record
-            and not (self._state.weights.unproven or findings.given_up)
+            and not (self._state.weights.unproven or findings.given_up or findings.passes)
             and self._setup == self._read_setup()
             and all(parameter.grad is None for parameter in self._never_updated)
             and not any(entry.was_written() for entry in self._left_to_host)

@@ -22,6 +22,8 @@ class Counts:
     clipped: int
     repaired: int
     overflows: int
+    dropped: int = 0  # backward passes that accumulate() took back
+    rollbacks: int = 0  # those that were kept
 
     @classmethod
     def of(cls, counts: _native.Counts) -> "Counts":
@@ -45,6 +47,14 @@ class Blame(NamedTuple):
     faults: Sequence[int] = ()  # how often each has been one of them
 
 
+class Rollback(NamedTuple):
+    """A return to an earlier state."""
+
+    step: int  # whose state it was
+    kind: str  # "rolled back"; "resumed" after a trial that failed; or "given up", for the last time
+    explanation: str
+
+
 @dataclass(slots=True)
 class Findings:
     # Measured. Any number here may still be on its way on a GPU, until `fetch`.
@@ -54,8 +64,11 @@ class Findings:
     notes: Mapping[str, Any] = field(default_factory=dict)
     scaling: Scaling = NO_SCALER
     lr: float | None = None  # of the first group
+    lr_scale: float = 1.0  # the rate that the update uses, over that
     damage: Damage | None = None
     given_up: bool = False  # by the caller, whose own code failed
+    passes: int = 0  # calls of accumulate()
+    dropped: Sequence[tuple[int, "Findings"]] = ()  # the passes that it took back, numbered from 1
 
     # Decided.
     verdict: _native.Verdict = _native.Verdict()  # noqa: RUF009, it is replaced and never written to
@@ -64,6 +77,7 @@ class Findings:
     packed: Sequence[TensorFigures] = ()  # frozen weights whose NaN was taken for packed bits
     whole_gradients: Stats | None = None  # of all ranks, where they have been pooled
     own_terms: Mapping[str, Term] | None = None  # of this rank, once `terms` are those of all
+    rollback: Rollback | None = None
     blame: Blame = Blame()  # noqa: RUF009, a tuple
 
     def fetch(self) -> None:
@@ -74,9 +88,7 @@ class Findings:
         read = read_together([self.gradients, self.buffers, *self.scaling[:3], *numbers])
         self.gradients, self.buffers, grad_scale, found_inf, loss_scale, *numbers = read
         if self.scaling is not NO_SCALER:
-            self.scaling = Scaling(
-                _scalar(grad_scale), _scalar(found_inf), loss_scale, self.scaling.backs_off
-            )
+            self.scaling = Scaling(_scalar(grad_scale), _scalar(found_inf), loss_scale, *self.scaling[3:])
         self.terms = dict(zip(self.terms, map(Term, numbers[::2], numbers[1::2]), strict=True))
 
     @property
@@ -85,6 +97,8 @@ class Findings:
 
     def bad_names(self) -> list[str]:
         """Of the non-finite gradients, and of the loss terms that the step was skipped for."""
+        if self.dropped and self.verdict.skipped and self.all_gradients.finite:
+            return self.dropped[0][1].bad_names()
         terms = nonfinite(self.terms) if self.verdict.reason == "loss" else []
         return [*map(str, self.all_gradients.bad), *terms]
 

@@ -1,5 +1,6 @@
 """Where a step is decided. The rules are in csrc/guard/verdict.h, and both judges run that source."""
 
+import math
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -36,26 +37,30 @@ class HostJudge:
 
     def decide(self, gradients: Batch, findings: Findings) -> bool:
         findings.fetch()
-        totals = self._totals(gradients, findings)
+        totals = self.totals(gradients, findings)
         self.ranks.agree(totals, findings)
+        if findings.dropped:
+            count_dropped(totals, findings, self.record.policy)
         findings.verdict = verdict = _native.judge(self.record, totals)
 
         if (factor := verdict.factor) != 1:
             scale(gradients, factor)
+        if totals.overflow or findings.dropped:
+            # The scaler has not seen the passes that were taken back, nor the other ranks: even
+            # ShardedGradScaler leaves those to an optimizer that unscales by itself.
+            for flag in findings.scaling.backs_off:
+                flag.fill_(verdict.lowers_scale)
         if not verdict.skipped:
             return True
         # Rows of a sparse gradient that stay listed would count as touched, zero or not.
         for parameter in self._state.tensors.parameters:
             if parameter.grad is not None and parameter.grad.layout is not torch.strided:
                 parameter.grad = None
-        if totals.overflow:  # on any rank: even ShardedGradScaler looks only at its own for such an optimizer
-            for flag in findings.scaling.backs_off:
-                flag.fill_(not verdict.keeps_scale)
         return False
 
-    def _totals(self, gradients: Batch, findings: Findings) -> _native.Totals:
+    def totals(self, gradients: Batch, findings: Findings) -> _native.Totals:
         """Of this rank. `totals_of` in csrc/guard/deferred.h reads the same from a device's memory."""
-        grad_scale, found_inf, loss_scale, _ = findings.scaling
+        grad_scale, found_inf, loss_scale, *_ = findings.scaling
         ledger = findings.gradients._ledger()
         totals = _native.totals_of(ledger, gradients.has_float64, 1.0 if grad_scale is None else grad_scale)
         if found_inf is not None:
@@ -78,6 +83,8 @@ class HostJudge:
             if not buffers.is_current():
                 buffers.follow()
             findings.buffers = buffers.scan()
+        if findings.passes:
+            buffers.end_window(verdict.skipped)
         if buffers.name_of:
             findings.restored = buffers.settle(findings.buffers, verdict, is_due and state.audits(verdict))
         if is_due and not findings.damage:
@@ -97,3 +104,19 @@ class HostJudge:
         self.ranks.confer(findings)
         if findings.damage:
             verdict.stop, verdict.is_news = verdict.stop or "damage", True
+
+
+def count_dropped(totals: _native.Totals, findings: Findings, policy: str) -> None:
+    """Tells the verdict of the passes that accumulate() took back, which are the same on all ranks."""
+    verdicts, dropped = [each.verdict for _, each in findings.dropped], totals.dropped
+    spikes = [verdict.norm for verdict in verdicts if verdict.reason == "spike"]
+    has_scaler = findings.scaling.found_inf is not None
+    faults = [verdict for verdict in verdicts if not (has_scaler and verdict.reason == "gradient")]
+    dropped.passes, dropped.overflows = len(verdicts), len(verdicts) - len(faults)
+    if spikes and spikes[-1] < math.inf:
+        dropped.spike_share, dropped.spike_norm = len(spikes) / findings.passes, spikes[-1]
+    is_empty = len(verdicts) == findings.passes and not (totals.norm or totals.nonfinite)
+    if is_empty and dropped.overflows:
+        dropped.costs_step, totals.overflow = "overflow", True
+    elif is_empty or (faults and policy == "raise"):
+        dropped.costs_step = faults[0].reason

@@ -21,8 +21,13 @@ class Term(NamedTuple):
 
 
 class LossTerms:
-    def __init__(self) -> None:
-        self.values: dict[str, list[Tensor | float]] = {}
+    def __init__(self, values: dict[str, list[Tensor | float]] | None = None) -> None:
+        self.values = values or {}
+
+    def extended(self, later: "LossTerms") -> "LossTerms":
+        for name, values in later.values.items():
+            self.values.setdefault(name, []).extend(values)
+        return self
 
     def add(self, terms: Mapping[str, Any]) -> None:
         """All of them, or none if one is refused."""

@@ -23,6 +23,7 @@ from gradsan.guarding.findings import Counts
 from gradsan.guarding.join_hook import GuardJoinHook
 from gradsan.guarding.options import Limit, Options, Policy
 from gradsan.guarding.report import bypass
+from gradsan.guarding.report.history import History
 from gradsan.guarding.report.step_report import StepReport
 from gradsan.guarding.state import saving
 from gradsan.guarding.state.loading import load_all_or_none
@@ -43,6 +44,7 @@ def guard(
     incident_dir: str | os.PathLike[str] | None = None,
     process_group: Any = None,
     wait: bool = True,
+    rollback: bool = False,
     name: str | None = None,
 ) -> "Guard":
     """Wrap an optimizer so that a bad step leaves no trace, and a dying run stops with its cause.
@@ -61,13 +63,15 @@ def guard(
         process_group: Ranks that hold other parts of the model, such as pipeline stages, where the
             parameters do not show it. DDP, FSDP and DTensors need none.
         wait: False never waits for the GPU, and reports late. It needs a fused optimizer.
+        rollback: Keep good states in host memory, and return to one when the weights break or the first
+            watched loss term diverges. After a divergence the learning rate is held lower.
         name: Leads every message. By default the guards of one process are numbered.
 
     Raises:
         ValueError: For a bad option, or a setup that the guard cannot protect.
     """
     options = Options(
-        on_nonfinite, max_norm, skip_norm, patience, check_weights_every, incident_dir, wait, name
+        on_nonfinite, max_norm, skip_norm, patience, check_weights_every, incident_dir, wait, rollback, name
     )
     if not isinstance(model, nn.Module | None):
         raise ValueError(f"model must be a torch.nn.Module (a ModuleList holds several), not {type(model)}")
@@ -160,6 +164,22 @@ class Guard(Optimizer):
             if last.verdict.reason == "overflow" or last.scaling.found_inf:
                 grad_scaler.tell_accelerate(self, inner)
 
+    def accumulate(self) -> bool:
+        """Call it after each backward pass of a step. It keeps a good pass, and takes back a bad one.
+
+        The step then equals the one that never ran the bad passes. It holds one more copy of the gradients.
+        With several ranks, all must call it. Returns whether the pass was kept.
+        """
+        return self._runner.accumulate()
+
+    def skip(self) -> None:
+        """Call it in place of `step()` when your own code has failed, as a forward pass may on NaN.
+
+        It counts as a bad step: the gradients are cleared, the buffers mended and the weights checked.
+        """
+        self._runner.step(lambda: None, self._begin_step(), given_up=True)
+        self._pass_over()
+
     def watch(self, /, **terms: Any) -> None:
         """Have the next step check these loss terms, each a tensor or a number.
 
@@ -183,20 +203,22 @@ class Guard(Optimizer):
         return Counts.of(self._runner.catch_up(may_raise=True).host.record.counts)
 
     @property
+    def history(self) -> History:
+        """The run so far, in bounded memory."""
+        return self._runner.catch_up().reporter.history
+
+    @property
     def incident(self) -> Incident | None:
         """The evidence of the latest bad step or stop."""
         return self._runner.catch_up().reporter.incident
 
     def guard_state_dict(self) -> dict[str, Any]:
         """Counters and learned limits, as JSON-ready values. `state_dict()` does not hold them."""
-        return saving.save_record(self._runner.catch_up().host.record)
+        return self._runner.save_state()
 
     def load_guard_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from what `guard_state_dict()` returned, in this release or an earlier one."""
-        runner = self._runner
-        runner.load(lambda: saving.load_record(runner.host.record, state_dict))
-        runner.reporter.start_over()
-        runner.state.weights.start_over()
+        self._runner.load_state(state_dict)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The inner optimizer's. First it mends non-finite buffers, and warns of broken weights or state."""
@@ -216,6 +238,8 @@ class Guard(Optimizer):
         grad_scaler.scaling_of(
             self
         )  # drops the scale of these gradients, if Ctrl-C came just before their step
+        if self._runner.accumulator.passes:
+            self._runner.accumulator.abandon()
         for inner in self._runner.optimizers:
             given = set_to_none is not None and _takes_set_to_none(type(inner).zero_grad)
             arguments: dict[str, Any] = {"set_to_none": set_to_none} if given else {}

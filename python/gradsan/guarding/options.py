@@ -23,6 +23,7 @@ class Options:
     check_weights_every: int | None
     incident_dir: str | os.PathLike[str] | None
     wait: bool
+    rollback: bool = False
     name: str | None = None
 
     def __post_init__(self) -> None:
@@ -39,7 +40,8 @@ class Options:
         self._require(
             "incident_dir", isinstance(self.incident_dir, str | os.PathLike | None), "a path or None"
         )
-        self._require("wait", isinstance(self.wait, bool), "True or False")
+        for name in ("wait", "rollback"):
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require("name", isinstance(self.name, str | None), "a string or None")
 
     def _require(self, name: str, valid: bool, expected: str) -> None:

@@ -30,7 +30,7 @@ def to_plain(runner: StepRunner) -> dict[str, Any]:
         "module_tables": save_tables(state.tensors.modules) if given else [],
         "options": asdict(runner.options),
         "process_group": runner.ranks.process_group,
-        "state": saving.save_record(runner.host.record),
+        "state": runner.save_state(),
         "last": saving.findings_to_plain(runner.last),
         "history": list(map(asdict, runner.reporter.history.past_steps())),
         "incident": incident and incident.to_dict(),
@@ -60,7 +60,7 @@ def from_plain(plain: Mapping[str, Any]) -> StepRunner:
     runner.start(may_communicate=False)  # one rank may copy its guard alone
     state.tensors.search_again()
 
-    saving.load_record(runner.host.record, plain["state"])
+    runner.load_state(plain["state"])
     runner.last = saving.findings_from_plain(plain["last"])
     runner.reporter.history.extend(PastStep(**past) for past in plain["history"])
     runner.reporter.incident = plain["incident"] and incident_from_dict(plain["incident"])

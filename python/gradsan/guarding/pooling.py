@@ -25,7 +25,9 @@ def pool_terms(team: Team, own: Mapping[str, Term]) -> dict[str, Term]:
     return terms
 
 
-def pool_evidence(topology: Topology, findings: Findings, passes: Passes) -> list[int]:
+def pool_evidence(
+    topology: Topology, findings: Findings, passes: Passes, is_unreduced: bool = False
+) -> list[int]:
     """Makes the findings those of the whole team. Returns the ranks that the fault was first seen on."""
     verdict, damage = findings.verdict, findings.damage
     spike, brought = verdict.reason == "spike", Contribution.of(passes)
@@ -37,7 +39,7 @@ def pool_evidence(topology: Topology, findings: Findings, passes: Passes) -> lis
         "news": findings.restored and verdict.is_news,
         "suspects": _rows(findings.suspects),
         "damage": damage and (damage.cause, damage.explanation, _rows(damage.tensors)),
-        "gradient": topology.keeps_gradients_apart and not findings.gradients.finite,
+        "gradient": (is_unreduced or topology.keeps_gradients_apart) and not findings.gradients.finite,
         "brought": passes and (spike or brought.first_bad_pass is not None) and brought,
     }
     evidence = {key: value for key, value in evidence.items() if value}

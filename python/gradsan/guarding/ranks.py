@@ -15,6 +15,7 @@ from gradsan.compat.dynamo import never_compiled
 from gradsan.compat.join import HOW_TO_JOIN, JoinStatus
 from gradsan.compat.modules import version_of
 from gradsan.compat.optimizers import is_making_state
+from gradsan.distributed.averaging import average_gradients
 from gradsan.distributed.collectives import Group, has_ranks
 from gradsan.distributed.rank_hook import Passes, rank_hooks, take_passes
 from gradsan.distributed.sharding import Shard
@@ -110,6 +111,8 @@ class Ranks:
     def _why_agree(self, topology: Topology) -> str | None:
         if topology.difference:
             return topology.difference
+        if self._options.rollback and topology.team.size > 1:
+            return "rollback=True"
         if topology.has_unaveraged or self._any_unaveraged:
             return "DDP does not average every gradient"
         if any(ddp in rank_hooks for ddp in topology.ddps):
@@ -164,9 +167,11 @@ class Ranks:
             self._agreed = self._must_agree(topology)
         finally:
             self._watches = False
-        if not self._agreed:
-            return
+        if self._agreed:
+            self.add_up(topology, totals, findings)
 
+    def add_up(self, topology: Topology, totals: _native.Totals, findings: Findings) -> None:
+        """The all-reduce."""
         collapsed = not totals.grad_scale > _native.COLLAPSED_SCALE
         unit = 1.0 if collapsed else totals.grad_scale
         has_loss = math.isfinite(totals.loss)
@@ -208,6 +213,14 @@ class Ranks:
                 totals.add_term(*term)
         totals.loss = votes.loss / votes.finite_loss if votes.finite_loss else math.nan
 
+    def highest(self, number: float) -> float:
+        """A collective."""
+        return number if self.topology is None else self.topology.team.max([number])[0]
+
+    def on_any(self, holds: bool) -> bool:
+        """A collective."""
+        return self.highest(holds) > 0
+
     def share_failure(self, error: Exception) -> None:
         """This rank cannot get as far as `agree`, where the others are waiting for it."""
         topology = self.topology
@@ -223,7 +236,7 @@ class Ranks:
         topology = self.topology
         if topology is None or topology.team.size == 1 or not self._must_agree(topology):
             return False
-        if not all(ddp.require_forward_param_sync for ddp in topology.ddps):  # under no_sync
+        if not self.are_gradients_reduced():
             return False
         gradient, last = self._first_gradient(), self._last_gradient
         if gradient is None or (
@@ -237,6 +250,35 @@ class Ranks:
         """A backward pass comes to it last."""
         return next((p.grad for p in self._tensors.parameters if p.requires_grad and p.numel()), None)
 
+    # One backward pass of a step
+
+    def refuse_joined(self, call: str) -> None:
+        if self.topology and (self.join.holds_guard() or self.join.leaves_guard_out(self.topology.ddps)):
+            raise ValueError(f"{call} needs every rank in every backward pass, and under a Join some are not")
+
+    def are_gradients_reduced(self) -> bool:
+        """False after a pass under DDP's no_sync."""
+        return self.topology is None or all(ddp.require_forward_param_sync for ddp in self.topology.ddps)
+
+    def average_gradients(self) -> None:
+        for ddp in self.topology.ddps if self.topology else ():
+            average_gradients(ddp, self._tensors.parameters)
+
+    def confer_on_pass(self, findings: Findings) -> None:
+        if self.topology is not None:
+            self._pool(self.topology, findings, [], is_unreduced=not self.are_gradients_reduced())
+
+    # After the verdict
+
+    def _pool(
+        self, topology: Topology, findings: Findings, passes: Passes, is_unreduced: bool = False
+    ) -> None:
+        sources = pool_evidence(topology, findings, passes, is_unreduced)
+        if findings.verdict.reason != "overflow":
+            self._faults.update(sources)
+        faults = [self._faults[other] for other in range(dist.get_world_size())]
+        findings.blame = Blame(dist.get_rank(), topology.team.leads, sources, faults)
+
     def confer(self, findings: Findings) -> None:
         """Completes the findings with those of the other ranks, and says whether this one logs them."""
         topology, verdict = self.topology, findings.verdict
@@ -246,15 +288,11 @@ class Ranks:
         self._last_gradient = None if gradient is None else (weakref.ref(gradient), version_of(gradient))
         untold, self._untold = self._untold, None
         findings.damage = findings.damage and (untold or findings.damage)  # the earlier check knew its update
-        rank, team = dist.get_rank(), topology.team
+        rank = dist.get_rank()
 
         is_fault = bool(verdict.skipped or verdict.repaired)
         if self._agreed and (is_fault or self._is_shared_fault):
-            sources = pool_evidence(topology, findings, self._passes)
-            if verdict.reason != "overflow":
-                self._faults.update(sources)
-            faults = [self._faults[other] for other in range(dist.get_world_size())]
-            findings.blame = Blame(rank, team.leads, sources, faults)
+            self._pool(topology, findings, self._passes)
             return
         if self._agreed and findings.damage:  # the others do not know, and this step has had its collective
             found = messages.bad_values(findings.damage.tensors)

@@ -18,15 +18,18 @@ from gradsan.arrays import collect_grads
 from gradsan.compat.dynamo import compiles_only_callees, never_compiled
 from gradsan.compat.grad_scaler import NO_SCALER, Scaling
 from gradsan.distributed.collectives import Group
+from gradsan.guarding.accumulation import Accumulator
 from gradsan.guarding.device_judge import DeviceJudge
 from gradsan.guarding.findings import Damage, Findings
 from gradsan.guarding.judge import HostJudge, Judge
 from gradsan.guarding.loss_terms import LossTerms
 from gradsan.guarding.options import Options
 from gradsan.guarding.ranks import Ranks
+from gradsan.guarding.recovery.rollback import Recovery
 from gradsan.guarding.report.log import GuardLog
 from gradsan.guarding.report.reporter import Reporter
 from gradsan.guarding.report.step_report import NonFiniteError
+from gradsan.guarding.state import saving
 from gradsan.guarding.state.loading import LoadHooks
 from gradsan.guarding.state.model_state import ModelState
 from gradsan.ops import measure
@@ -44,6 +47,8 @@ class StepRunner:
         self.ranks = Ranks(self.state.tensors, options, group, self.log)
         self.host = HostJudge(options.new_record(), self.state, self.ranks)
         self.device = None if options.wait else DeviceJudge(self.host, self.state, options, self.log)
+        self.accumulator = Accumulator(self.host, self.state)
+        self.recovery = Recovery(self.host, self.state, self.log) if options.rollback else None
         self.reporter = Reporter(options, optimizers, self.log)
         self.terms, self.notes = LossTerms(), dict[str, Any]()
         self.last = Findings()
@@ -72,7 +77,9 @@ class StepRunner:
             try:
                 judge, gradients, findings = self._measure(scaling, given_up)
                 updates = self._decide(judge, gradients, findings)
-                if updates:
+                if updates and self.recovery is not None:
+                    self.recovery.update_under_limits(update)
+                elif updates:
                     update()
                 self._commit_and_report(judge, findings)
             except BaseException:
@@ -82,8 +89,10 @@ class StepRunner:
 
     @never_compiled
     def _measure(self, scaling: Scaling, given_up: bool) -> tuple[Judge, Batch, Findings]:
-        notes, self.notes = self.notes, {}
-        findings = Findings(terms=self.terms.take(), notes=notes, scaling=scaling, given_up=given_up)
+        findings, self.notes = Findings(notes=self.notes, scaling=scaling, given_up=given_up), {}
+        self.accumulator.close(findings, self.terms)
+        if self.terms.values:
+            findings.terms = self.terms.take()
         self.log.count_step()
         try:
             judge = self._choose_judge(findings)
@@ -91,6 +100,8 @@ class StepRunner:
                 self.state.warn_of_setup()
                 findings.damage = self.state.check_weights()
             self._check_settings(findings, judge)
+            if self.recovery is not None:
+                self.recovery.prepare(findings)
             gradients = collect_grads(self.ranks.shards(), self.state.tensors.names)
             findings.gradients = measure(gradients, False, self._repair)
             findings.buffers = judge.scan_buffers()
@@ -105,13 +116,15 @@ class StepRunner:
         updates = judge.decide(gradients, findings)
         if judge is self.host:
             self.last = findings  # now, for the optimizer's hooks
+            if self.recovery is not None and updates:
+                self.recovery.before_update(findings)
         return updates
 
     @never_compiled
     def _commit_and_report(self, judge: Judge, findings: Findings) -> None:
         try:
             for decided in judge.commit(findings):  # this step, or earlier ones that a device has finished
-                self._report(decided)
+                self._report(decided, is_late=judge is not self.host)
         finally:
             if self.device is not None and judge is self.host:
                 self.device.take_over(findings)
@@ -121,13 +134,19 @@ class StepRunner:
     def _choose_judge(self, findings: Findings) -> Judge:
         device = self.device
         if device is not None:
+            if self.recovery is not None and device.is_capturing():
+                raise ValueError(
+                    "rollback=True cannot work in a CUDA graph, whose replays the host does not see"
+                )
             device.refuse_changes_in_capture()
-        if self.state.follow_changes():
-            self._load_hooks.follow(self.state.tensors.modules, self.optimizers)
-            self.ranks.survey()
+        self._follow_changes()
         if device is None:
             return self.host
-        if self._stop is None and device.can_judge(findings):
+        if (
+            self._stop is None
+            and not (self.recovery and self.recovery.needs_host())
+            and device.can_judge(findings)
+        ):
             if device.has_replays():  # the host cannot count them, so it would not know this step's number
                 self.catch_up()
             return device
@@ -136,6 +155,11 @@ class StepRunner:
         if self._stop is not None:  # the host decides some stops, unknown to the record
             self.host.record.stop = self.host.record.stop or "damage"
         return self.host
+
+    def _follow_changes(self) -> None:
+        if self.state.follow_changes():
+            self._load_hooks.follow(self.state.tensors.modules, self.optimizers)
+            self.ranks.survey()
 
     def _check_settings(self, findings: Findings, judge: Judge) -> None:
         if findings.scaling.grad_scale is not None:
@@ -153,7 +177,9 @@ class StepRunner:
                     explanation = f"the learning rate of param_groups[{number}] is lr={rate}"
                     findings.damage = findings.damage or Damage("learning rate", explanation)
 
-    def _report(self, findings: Findings) -> None:
+    def _report(self, findings: Findings, is_late: bool) -> None:
+        if self.recovery is not None:
+            self.recovery.follow(findings, is_late)
         if self._stop is not None:
             self.reporter.history.add(findings)
         elif error := self.reporter.report(findings):
@@ -198,6 +224,7 @@ class StepRunner:
             self.step(lambda: None, given_up=True)
             return
         self.terms, self.notes = LossTerms(), {}
+        self.accumulator.abandon()
         for optimizer in self.optimizers:  # or they would outlive the terms that speak against them
             optimizer.zero_grad()
         self.state.undo_forward()
@@ -207,6 +234,14 @@ class StepRunner:
         self.ranks.expect_terms()
         self.terms.add(terms)
 
+    @never_compiled
+    def accumulate(self, keeps_overflows: bool = False) -> bool:
+        with self._lock:
+            self.catch_up()
+            if not self.accumulator.passes:
+                self._follow_changes()
+            return self.accumulator.judge_pass(self.terms, self.notes, keeps_overflows)
+
     # Between steps
 
     def catch_up(self, may_raise: bool = False) -> "StepRunner":
@@ -215,7 +250,7 @@ class StepRunner:
             with self._lock:
                 for findings in self.device.finish():
                     self.last = findings
-                    self._report(findings)
+                    self._report(findings, is_late=True)
                 if may_raise and self._stop_is_untold:
                     self._raise_stop()
         return self
@@ -232,6 +267,8 @@ class StepRunner:
             if self._stop_is_untold:
                 self._stop_is_untold = False
                 self.log.emit(str(self._stop))
+            if self.recovery is not None:
+                self.recovery.tell_unfinished()
 
     def __del__(self) -> None:
         # The wait also keeps a queued kernel from writing its report to memory that has been freed.
@@ -242,6 +279,22 @@ class StepRunner:
     def loaded(self, owner: nn.Module | Optimizer) -> None:
         """What a module, or an optimizer, has just loaded is the state to return to from now on."""
         self.load(lambda: self.state.loaded(owner))
+        if self.recovery is not None:
+            self.recovery.loaded(owner)
+
+    def save_state(self) -> dict[str, Any]:
+        record = self.catch_up().host.record
+        return saving.save_state(record, None if self.recovery is None else self.recovery.save())
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        def change() -> None:
+            recovery = saving.load_state(self.host.record, state)
+            if self.recovery is not None:
+                self.recovery.load(recovery)
+            self.reporter.start_over()
+            self.state.weights.start_over()
+
+        self.load(change)
 
     def load(self, change: Callable[[], object]) -> None:
         """Has `change` take in a checkpoint, which also ends a stop."""

@@ -3,7 +3,6 @@
 Each is given once, and again only after its condition has ended.
 """
 
-import statistics
 from collections import deque
 
 from gradsan import _native
@@ -11,12 +10,12 @@ from gradsan.guarding.findings import Findings
 from gradsan.guarding.options import Options
 from gradsan.guarding.report import messages
 from gradsan.guarding.report.log import GuardLog
+from gradsan.guarding.report.loss_level import LossLevel
 
 ZERO_STEPS = 10
 CONVERGED = 1e-6  # of the highest norm: gradients that fade this far before they vanish have found a minimum
 FIRST_STEP_FOLLOWERS, FIRST_STEP_MARGIN = 10, 100
 LIMIT_STEPS, LIMIT_RISE = 48, 20  # a learned clip follows a new level within its window of 32 steps
-LOSS_STEPS = 25  # over which the loss's level is taken
 
 
 class Alarms:
@@ -25,7 +24,8 @@ class Alarms:
         self._zero_steps, self._last_norm, self._highest_norm = 0, 0.0, 0.0
         self._first_norms: list[float] | None = []
         self._limits: deque[float] | None = deque(maxlen=LIMIT_STEPS) if options.max_norm == "auto" else None
-        self._loss = LossClimb()
+        self._loss = None if options.rollback else LossLevel()  # a rollback speaks of a climb itself
+        self._has_climbed = False
         self._negative_at: int | None = None
         self._steps = 0
 
@@ -55,8 +55,23 @@ class Alarms:
             self._follow_first_step(verdict, self._first_norms)
         if self._limits is not None:
             self._follow_limit(verdict, self._limits)
-        if findings.terms and (climb := self._loss.add(verdict.step, verdict.loss, findings.lr)):
-            self._warn(verdict.step, messages.loss_climbed(next(iter(findings.terms)), *climb))
+        if (
+            findings.terms
+            and self._loss is not None
+            and self._loss.add(verdict.step, verdict.loss, findings.lr)
+        ):
+            self._follow_loss(findings, self._loss)
+
+    def _follow_loss(self, findings: Findings, loss: LossLevel) -> None:
+        margin = max(4 * loss.spread, loss.progress / 2, abs(loss.best) / 10)
+        if loss.level <= loss.best + margin / 2:
+            self._has_climbed = False
+        elif loss.lower_quartile > loss.best + margin and loss.is_settled and not self._has_climbed:
+            self._has_climbed = True
+            climb = messages.loss_climbed(
+                next(iter(findings.terms)), loss.level, loss.best, *loss.climb_began
+            )
+            self._warn(findings.verdict.step, f"{climb} {messages.AFTER_CLIMB}")
 
     def _count_zero_step(self, verdict: _native.Verdict) -> None:
         self._zero_steps += 1
@@ -86,47 +101,3 @@ class Alarms:
             limits.clear()
         if limit:
             limits.append(limit)
-
-
-class LossClimb:
-    """Tells when a loss has risen far above its best level, and stays there.
-
-    A loss can be negative, so "far" is measured in its own spread and in the progress made, and is no ratio.
-    """
-
-    def __init__(self) -> None:
-        self._recent: list[float] = []
-        self._start: float | None = None
-        self._best = self._spread = 0.0
-        self._began: tuple[int, float | None] | None = None  # where the latest run of high losses did
-        self._has_told = False
-
-    def add(
-        self, step: int, loss: float, rate: float | None
-    ) -> tuple[float, float, int, float | None] | None:
-        """Once for each climb: the level, the best level, and the step and rate at which it began."""
-        if loss != loss:
-            return None
-        if self._start is not None and loss <= self._best + 2 * self._spread:
-            self._began = None
-        elif self._began is None:
-            self._began = step, rate
-        recent = self._recent
-        recent.append(loss)
-        # The first level is taken early, since a rate that is too high from the start leaves no later one.
-        if len(recent) < (LOSS_STEPS if self._start is not None else 4):
-            return None
-        self._recent = []
-        lower, level, upper = statistics.quantiles(recent)
-        if self._start is None:
-            self._start, self._began = recent[0], None
-            self._best, self._spread = min(recent[0], level), min(upper - lower, abs(recent[0]))
-        elif level < self._best:
-            self._best, self._spread = level, upper - lower
-        margin = max(4 * self._spread, (self._start - self._best) / 2, abs(self._best) / 10)
-        if level <= self._best + margin / 2:
-            self._has_told = False
-        if lower <= self._best + margin or self._has_told:
-            return None
-        self._has_told = True
-        return level, self._best, *(self._began or (step, rate))

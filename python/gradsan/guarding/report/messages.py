@@ -80,7 +80,17 @@ def causes(findings: Findings, gradients: Sequence[TensorFigures]) -> str:
         parts.append(f"the gradient norm has stayed near {verdict.norm:.3g}, which is taken as its new level")
     if not parts and verdict.reason == "overflow":
         return "no gradient holds a bad value, so the loss scale may have fallen to nothing"
-    return "; ".join(parts) or str(verdict.reason)
+    return "; ".join(parts) or verdict.reason or ""
+
+
+def dropped(findings: Findings, why: str) -> str:
+    """Such as "micro-batch 3 (batch=18) of 8 was taken back: ...". `why` is of the first one."""
+    listed = [f"{number}{notes(each.notes)}" for number, each in findings.dropped[:_NAMED_TERMS]]
+    more = len(findings.dropped) - len(listed)
+    numbers = ", ".join(listed) + f" and {more:,} more" * (more > 0)
+    if len(findings.dropped) == 1:
+        return f"micro-batch {numbers} of {findings.passes} was taken back: {why}"
+    return f"micro-batches {numbers} of {findings.passes} were taken back. In the first, {why}"
 
 
 def first_seen(ranks: Sequence[int], faults: Sequence[int]) -> str:
@@ -96,11 +106,12 @@ def first_seen(ranks: Sequence[int], faults: Sequence[int]) -> str:
 def outcome(findings: Findings) -> str:
     verdict, restored = findings.verdict, bool(findings.restored)
     if not verdict.skipped:
+        others = " with the others" * bool(findings.dropped)
         done = ["Bad gradient values were replaced with 0."] * bool(verdict.repaired)
         done += [f"The spike limit rose {verdict.rise:,.0f}-fold, to {verdict.skip_norm:.3g}."] * bool(
             verdict.rise
         )
-        return " ".join([*done, *["Those buffers were restored."] * restored, "The step was taken."])
+        return " ".join([*done, *["Those buffers were restored."] * restored, f"The step was taken{others}."])
     done = ["Weights are unchanged" + (", and buffers restored." if restored else ".")]
     if verdict.keeps_scale and verdict.reason == "overflow":
         done.append(
@@ -142,15 +153,36 @@ def why_stopped(verdict: _native.Verdict, patience: int | None) -> tuple[str, st
 
 def damage(findings: Findings, seen: str) -> str:
     assert findings.damage is not None
-    _, explanation, tensors = findings.damage
-    if not tensors:
+    cause, explanation, tensors = findings.damage
+    if cause == "learning rate":
         return f"{explanation}. {seen}Weights are unchanged. Look at the scheduler, or at what else sets it."
-    return f"{bad_values(tensors)}. {seen}{explanation} Skipping steps cannot mend this."
+    return f"{bad_values(tensors)}. {seen}{explanation}" if tensors else explanation
 
 
 def notes(values: Mapping[str, object]) -> str:
     pairs = ", ".join(f"{key}={value}" for key, value in values.items())
     return f" ({printable(pairs)})" if pairs else ""
+
+
+# Rollback
+
+TRIAL_FAILED = (
+    "the earlier state did no better on new batches, so the data or the objective has changed and the "
+    "weights were not to blame. The rollback is undone, and the learning rate is as it was."
+)
+
+
+def rate_now(limits: Sequence[float | None], lowered: bool) -> str:
+    held = [f"{limit:.3g}" for limit in limits if limit is not None]
+    if not (lowered and held):
+        return "The learning rate stays as it was."
+    return f"The learning rate is now held to at most {', '.join(held[:_NAMED_TERMS])}."
+
+
+def gave_up(rollbacks: int, step: int) -> str:
+    return (
+        f"{rollbacks} rollbacks have made no progress. The model holds the last good state, of step {step}."
+    )
 
 
 # Alarms
@@ -186,9 +218,14 @@ def loss_climbed(name: str, level: float, best: float, step: int, rate: float | 
     at = "" if rate is None else f", at a learning rate of {rate:.3g}"
     return (
         f'loss term "{printable(name)}" has climbed to {level:.3g} from its best level of {best:.3g}, and '
-        f"stays there. That began at step {step}{at}. Unless the data or the objective changed there, the "
-        "run has diverged: go back to an earlier checkpoint, with a lower rate."
+        f"stays there. That began at step {step}{at}."
     )
+
+
+AFTER_CLIMB = (
+    "Unless the data or the objective changed there, the run has diverged: go back to an earlier checkpoint "
+    "with a lower rate, as rollback=True would."
+)
 
 
 def negative_rate(group: int, rate: float) -> str:

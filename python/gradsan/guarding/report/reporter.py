@@ -35,46 +35,96 @@ class Reporter:
         return self._tell(findings) if findings.verdict.is_news else None
 
     def _tell(self, findings: Findings) -> NonFiniteError | None:
-        verdict, blame, damage = findings.verdict, findings.blame, findings.damage
-        is_fault = bool(verdict.stop or verdict.skipped or verdict.repaired or findings.restored)
-        gradients = _unscaled_gradients(findings) if is_fault else []
-        where = f"step {verdict.step}{messages.notes(findings.notes)}"
-        seen = messages.first_seen(blame.sources, blame.faults)
-        story = f"{messages.causes(findings, gradients)}. {seen}{messages.outcome(findings)}"
-        action = "stopped" if verdict.stop else "skipped" if verdict.skipped else "repaired"
-        reason = damage.cause if damage else verdict.reason or ("gradient" if verdict.repaired else "buffer")
+        verdict, blame, damage, rollback = (
+            findings.verdict,
+            findings.blame,
+            findings.damage,
+            findings.rollback,
+        )
+        stops = verdict.stop is not None and (rollback is None or rollback.kind == "given up")
+        is_fault = any(
+            (verdict.stop, verdict.skipped, verdict.repaired, verdict.dropped, findings.restored, rollback)
+        )
+        # What was wrong in a pass that was taken back no longer shows in the step's own figures.
+        has_own_fault = not findings.dropped or bool(findings.all_gradients.nonfinite or damage)
+        evidence = findings if has_own_fault else findings.dropped[0][1]
+        gradients = _unscaled_gradients(evidence) if is_fault else []
+        reason = verdict.reason or evidence.verdict.reason or ("gradient" if verdict.repaired else "buffer")
+        reason = damage.cause if damage else "divergence" if rollback and not verdict.stop else reason
+        action = (
+            "stopped"
+            if stops
+            else rollback.kind
+            if rollback
+            else "skipped"
+            if verdict.skipped
+            else "repaired"
+        )
 
-        if damage:
-            message = f"{where} stopped: {messages.damage(findings, seen)}"
-        elif verdict.stop:
-            why, advice = messages.why_stopped(verdict, self._options.patience)
-            message = f"{where} stopped after {why}: {story} {advice}"
-        else:
-            message = f"{where} {action}: {story}" if is_fault else f"{where}: {story}"
+        where = f"step {verdict.step}{messages.notes(findings.notes)}"
+        story = self._story(findings, evidence, gradients)
+        if rollback and not stops:
+            story = f" {'to' if action == 'rolled back' else 'from'} step {rollback.step}{story}"
+        message = f"{where} {action}{story}" if is_fault else f"{where}{story}"
         message = self._log.signed(message)
 
         path = None
         if is_fault:
-            self.incident = self._incident(findings, reason, action, message, gradients)
+            self.incident = self._incident(findings, evidence, reason, action, message, gradients)
             path = self._writer.write(self.incident) if self._writer and blame.speaks else None
-        if verdict.stop:
+        if stops:
             return NonFiniteError(message + (f" The evidence is in {path}." if path else ""), self.incident)
-        if blame.speaks:
-            cause = is_fault, action, reason, bool(findings.restored), bool(verdict.rise)
+        if blame.speaks and rollback:
+            self._log.emit(message)
+        elif blame.speaks:
+            cause = (
+                is_fault,
+                action,
+                reason,
+                bool(findings.restored),
+                bool(verdict.rise),
+                bool(verdict.dropped),
+            )
             self._log.emit_rationed(cause, verdict.step, message)
         return None
 
+    def _story(self, findings: Findings, evidence: Findings, gradients: list[TensorFigures]) -> str:
+        """All of a message that follows its step and action."""
+        verdict, rollback = findings.verdict, findings.rollback
+        seen = messages.first_seen(evidence.blame.sources, evidence.blame.faults)
+        if findings.damage:
+            unmendable = " Skipping steps cannot mend this." * bool(findings.damage.tensors)
+            return (
+                f": {messages.damage(findings, seen)}{f' {rollback.explanation}' if rollback else unmendable}"
+            )
+        if rollback and not verdict.stop:
+            return f": {rollback.explanation}"
+        causes = messages.causes(evidence, gradients)
+        if evidence is not findings:
+            causes = messages.dropped(findings, causes)
+        if not verdict.stop:
+            return f": {causes}. {seen}{messages.outcome(findings)}"
+        why, advice = messages.why_stopped(verdict, self._options.patience)
+        ending = rollback.explanation if rollback else f"{messages.outcome(findings)} {advice}"
+        return f" after {why}{causes and ': '}{causes}. {seen}{ending}"
+
     def _incident(
-        self, findings: Findings, reason: str, action: str, message: str, gradients: list[TensorFigures]
+        self,
+        findings: Findings,
+        evidence: Findings,
+        reason: str,
+        action: str,
+        message: str,
+        gradients: list[TensorFigures],
     ) -> Incident:
-        verdict, blame, damage = findings.verdict, findings.blame, findings.damage
-        broken = [*(damage.tensors if damage else ()), *findings.restored]
+        verdict, blame, damage = findings.verdict, evidence.blame, findings.damage
+        broken = [*(damage.tensors if damage else ()), *evidence.restored]
         if damage or reason == "buffer":
             bad = [tensor.name for tensor in broken]
         elif reason == "spike":
             bad = [tensor.name for tensor in messages.largest(gradients)]
         else:
-            bad = findings.bad_names()
+            bad = evidence.bad_names()
         return Incident(
             verdict.step,
             reason,
@@ -84,8 +134,8 @@ class Reporter:
             norm=verdict.norm,
             gradients=gradients,
             broken=[*broken, *findings.suspects, *findings.packed],
-            terms={name: term.sum for name, term in findings.terms.items()},
-            notes=dict(findings.notes),
+            terms={name: term.sum for name, term in evidence.terms.items()},
+            notes=dict(evidence.notes),
             history=self.history.past_steps(),
             counts=asdict(Counts.of(verdict.counts)),
             options=self._options.shareable(),

@@ -38,6 +38,7 @@ class Buffers:
         self._tensors, self._on_device, self._warn = tensors, on_device, warn
         self.frozen = FrozenParameters()
         self.name_of: dict[BufferCopy, str] = {}
+        self._before_window: dict[BufferCopy, Tensor | None] = {}
 
     # Following the model
 
@@ -171,6 +172,16 @@ class Buffers:
         for entry in self.large:
             entry.note_writes()
         return restored
+
+    def begin_window(self) -> None:
+        """Under accumulation each good pass is saved, and yet the step as a whole may be skipped."""
+        self._before_window = {e: None if e.copy is None else e.copy.clone() for e in self.small}
+
+    def end_window(self, skipped: bool) -> None:
+        before, self._before_window = self._before_window, {}
+        for entry, copy in before.items() if skipped else ():
+            if copy is not None and entry.copy is not None and form_of(copy) == form_of(entry.copy):
+                entry.copy.copy_(copy)
 
     def mend(self) -> Sequence[TensorFigures]:
         """Between steps: puts back those that have turned non-finite, and saves none."""

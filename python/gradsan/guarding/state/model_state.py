@@ -86,12 +86,13 @@ class ModelState:
             found = messages.bad_values(damage.tensors)
             self._log.warn(f"the state that is being saved holds {found}. {damage.explanation}")
 
-    def undo_forward(self) -> None:
+    def undo_forward(self) -> Sequence[TensorFigures]:
         """As after a bad step, for a forward pass that no step will follow."""
         verdict = _native.Verdict()
         verdict.skipped = verdict.suspects_forward = True
         self.buffers.follow()
-        self.buffers.settle(self.buffers.scan(), verdict, audit=True)
+        self.buffers.notice_written_parameters()
+        return self.buffers.settle(self.buffers.scan(), verdict, audit=True)
 
     def suspects(self) -> list[TensorFigures]:
         """What is non-finite and will stay so, since the guard keeps no copy of it."""

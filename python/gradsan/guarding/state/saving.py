@@ -7,13 +7,32 @@ from typing import Any
 
 from gradsan import _native
 from gradsan.diagnose.records import decode, encode
-from gradsan.guarding.findings import Counts, Findings
+from gradsan.guarding.findings import Counts, Findings, Rollback
 from gradsan.guarding.loss_terms import Term
 from gradsan.migrations import STATE_VERSION, upgrade_guard_state
 from gradsan.stats import Stats
 
-_REPORTED = ("reason", "skipped", "clipped", "repaired", "norm", "max_norm", "skip_norm")  # of a Verdict
+_REPORTED = (
+    "reason",
+    "skipped",
+    "clipped",
+    "repaired",
+    "dropped",
+    "norm",
+    "max_norm",
+    "skip_norm",
+)  # of a Verdict
 _FIGURES = ("nan", "posinf", "neginf", "numel", "max_abs", "norm")
+
+
+@dataclass
+class SavedRecovery:
+    """What rollback=True has learned."""
+
+    lr_limits: list[float | None]  # for each parameter group
+    first_loss: float | None
+    best_loss: float
+    loss_spread: float
 
 
 @dataclass
@@ -49,26 +68,34 @@ def _native_counts(counts: Mapping[str, int]) -> _native.Counts:
     return made
 
 
-def save_record(record: _native.GuardRecord) -> dict[str, Any]:
+def save_state(record: _native.GuardRecord, recovery: SavedRecovery | None) -> dict[str, Any]:
     saved = _SavedRecord(
         **{field.name: getattr(*_place(record, field.name)) for field in fields(_SavedRecord)}
     )
     saved.counts = Counts.of(record.counts)
-    return {"version": STATE_VERSION, **encode(saved)}
+    return {"version": STATE_VERSION, **encode(saved), "recovery": encode(recovery)}
 
 
-def load_record(record: _native.GuardRecord, state: Mapping[str, Any]) -> None:
-    """Fill `record` from what `save_record` gave in any release, or raise a ValueError before any change."""
-    saved: _SavedRecord = decode(_SavedRecord, upgrade_guard_state(state), "the guard's state")
+def load_state(record: _native.GuardRecord, state: Mapping[str, Any]) -> SavedRecovery | None:
+    """Fill `record` from what `save_state` gave in any release, or raise a ValueError before any change."""
+    state = upgrade_guard_state(state)
+    saved: _SavedRecord = decode(_SavedRecord, state, "the guard's state")
+    recovery: SavedRecovery | None = decode(
+        SavedRecovery | None, state.get("recovery"), "the guard's state.recovery"
+    )
+    limits = [limit for limit in recovery.lr_limits if limit is not None] if recovery else []
     counters = [*astuple(saved.counts), saved.bad_streak, saved.overflow_streak, saved.norm_count]
     if not (
         all(value >= 0 for value in [*counters, *saved.bad_steps, saved.recent_spikes, saved.last_spike])
-        and all(0 < norm < math.inf for norm in [*saved.norms, *saved.peak_norms, *saved.highest_norms])
+        and all(
+            0 < norm < math.inf for norm in [*saved.norms, *saved.peak_norms, *saved.highest_norms, *limits]
+        )
     ):
         raise ValueError("the guard's state is damaged: a count or a norm is out of range")
     record.counts, record.mend_streak = _native_counts(asdict(saved.counts)), 0
     for field in fields(_SavedRecord)[1:]:
         setattr(*_place(record, field.name), getattr(saved, field.name))
+    return recovery
 
 
 def findings_to_plain(findings: Findings) -> dict[str, Any]:
@@ -77,6 +104,8 @@ def findings_to_plain(findings: Findings) -> dict[str, Any]:
     return {
         "counts": asdict(Counts.of(verdict.counts)),
         "verdict": {name: getattr(verdict, name) for name in _REPORTED},
+        "lr_scale": findings.lr_scale,
+        "rollback": findings.rollback and findings.rollback._asdict(),
         "terms": {name: list(term) for name, term in findings.terms.items()},
         "gradients": stats_to_plain(findings.gradients),
         "whole_gradients": None if whole is None else stats_to_plain(whole),
@@ -92,6 +121,8 @@ def findings_from_plain(plain: Mapping[str, Any]) -> Findings:
         gradients=_stats_from_plain(**plain["gradients"]),
         terms={name: Term(*term) for name, term in plain["terms"].items()},
         verdict=verdict,
+        lr_scale=plain["lr_scale"],
+        rollback=plain["rollback"] and Rollback(**plain["rollback"]),
         whole_gradients=None if whole is None else _stats_from_plain(**whole),
     )
 

@@ -1,0 +1,126 @@
+"""accumulate(): judges each backward pass of a step by itself, so that a bad one costs only its own batch."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch.amp.grad_scaler import GradScaler
+
+from gradsan import _native
+from gradsan.arrays import collect_grads
+from gradsan.compat.grad_scaler import is_any_scaler_in_use
+from gradsan.guarding.findings import Findings
+from gradsan.guarding.judge import HostJudge
+from gradsan.guarding.loss_terms import LossTerms
+from gradsan.guarding.state.gradient_copy import GradientCopy
+from gradsan.guarding.state.model_state import ModelState
+from gradsan.ops import measure
+
+
+class Accumulator:
+    """A window is the passes of one step. After each good one, the gradients so far are copied."""
+
+    def __init__(self, host: HostJudge, state: ModelState) -> None:
+        self._host, self._state = host, state
+        self._copy = GradientCopy(state.tensors)
+        self._scaler: GradScaler | None = None  # that of the latest step
+        self._has_stepped = False
+        self._begin()
+
+    def _begin(self) -> None:
+        self.passes = 0
+        self._dropped: list[tuple[int, Findings]] = []
+        self._kept_terms = LossTerms()
+        self._kept_norm = 0.0
+        self._kept_is_reduced = True  # whether DDP has averaged the gradients that were copied
+        self._unseen: list[int] = []  # passes whose gradients FSDP still holds elsewhere
+        self._is_lost = False  # to an overflow that was kept
+
+    def close(self, findings: Findings, terms: LossTerms) -> None:
+        """Hands the window to its step. `terms` gets back those of the passes that were kept."""
+        self._scaler, self._has_stepped = findings.scaling.scaler, True
+        if self.passes:
+            findings.passes, findings.dropped = self.passes, self._dropped
+            terms.values = self._kept_terms.extended(terms).values
+            self._copy.end_window()
+            self._begin()
+
+    def abandon(self) -> None:
+        """No step will follow these passes."""
+        if self.passes:
+            self._state.buffers.end_window(skipped=True)
+            self._copy.end_window()
+            self._begin()
+
+    def judge_pass(self, terms: LossTerms, notes: Mapping[str, Any], keeps_overflows: bool) -> bool:
+        """Takes the terms that were watched since the last pass.
+
+        `keeps_overflows` leaves a routine overflow to cost its whole step, as it does without a guard.
+        """
+        ranks, buffers = self._host.ranks, self._state.buffers
+        ranks.refuse_joined("accumulate()")
+        if not self.passes:
+            buffers.begin_window()
+        elif not buffers.is_current():
+            buffers.follow()
+        own_terms, terms.values = LossTerms(terms.values), {}
+        findings = Findings(terms=LossTerms(own_terms.values).take(), notes=dict(notes))
+        verdict, norm = self._verdict_on(findings)
+        self.passes += 1
+
+        may_be_scaled = self._scaler is not None if self._has_stepped else is_any_scaler_in_use()
+        self._is_lost |= keeps_overflows and may_be_scaled and verdict.reason == "gradient"
+        if verdict.skipped and not self._is_lost:
+            self._take_back(findings)
+            return False
+        self._kept_terms = self._kept_terms.extended(own_terms)
+        if not self._is_lost:
+            self._kept_norm, self._kept_is_reduced = norm, ranks.are_gradients_reduced()
+            self._unseen = [] if self._copy.save() else [*self._unseen, self.passes]
+            if not buffers.have_turned_bad(findings.buffers):  # or the step will mend and name them
+                buffers.settle(findings.buffers, verdict, audit=False)
+        return True
+
+    def _verdict_on(self, findings: Findings) -> tuple[_native.Verdict, float]:
+        """What the guard would say of a step with this pass's gradient, and the norm of all passes so far."""
+        host, ranks = self._host, self._host.ranks
+        gradients = collect_grads(ranks.shards(), self._state.tensors.names)
+        findings.gradients, findings.buffers = measure(gradients), host.scan_buffers()
+        scale = 1.0 if self._scaler is None else self._scaler.get_scale()
+        findings.fetch()
+        findings.scaling = findings.scaling._replace(grad_scale=scale or 1.0)
+        totals = host.totals(gradients, findings)
+        if (topology := ranks.topology) is not None:
+            ranks.add_up(topology, totals, findings)
+            if not ranks.are_gradients_reduced():  # the share that one rank's spike will have in the average
+                totals.norm /= math.sqrt(topology.team.size)
+
+        norm = totals.norm
+        knows_scale = self._has_stepped or not is_any_scaler_in_use()
+        totals.norm = max(norm - self._kept_norm, 0.0) if knows_scale else 0.0  # the least that it has added
+        if not totals.nonfinite:
+            totals.terms = "unwatched"  # a loss that alone is non-finite has harmed nothing
+        totals.bad_buffers = False
+        trial = _native.GuardRecord.from_bytes(bytes(host.record))
+        trial.policy, trial.stop, trial.overflow_streak = "skip", None, 0
+        findings.verdict = _native.judge(trial, totals)
+        return findings.verdict, norm
+
+    def _take_back(self, findings: Findings) -> None:
+        ranks = self._host.ranks
+        findings.restored = self._state.undo_forward()
+        ranks.confer_on_pass(findings)
+        numbers = [*self._unseen, self.passes]
+        if ranks.on_any(not self._copy.fits()):  # FSDP1 under no_sync keeps whole gradients, and then shards
+            self._copy.forget()
+            self._kept_terms, self._kept_norm = LossTerms(), 0.0
+            numbers = sorted({*range(1, self.passes + 1)} - dict(self._dropped).keys())
+        self._dropped += [(number, findings) for number in numbers]
+        self._unseen = []
+        self._copy.restore()
+        if (
+            ranks.are_gradients_reduced() and not self._kept_is_reduced
+        ):  # DDP's all-reduce went with that pass
+            ranks.average_gradients()
+            self._copy.save()
+            self._kept_is_reduced = True

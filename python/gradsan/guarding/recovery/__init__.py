@@ -1,0 +1,1 @@
+"""rollback=True: returns to a good state where the run would have died."""

@@ -1,0 +1,203 @@
+"""A whole training state in host memory: the trained weights, the optimizers' state and the buffers."""
+
+import contextlib
+import os
+import resource
+from collections import deque
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gradsan.compat.module_tables import buffer_table
+from gradsan.compat.modules import is_persistent, plain_parts
+from gradsan.diagnose.nesting import state_of, state_tensors
+from gradsan.guarding.state.model_state import ModelState
+
+
+class _Copy(NamedTuple):
+    """Stands for a tensor."""
+
+    parts: list[Tensor]  # on the host
+    device: torch.device
+    wrapper: Tensor | None  # the tensor itself, if it is of a subclass and so cannot be made anew
+
+
+def _weights(state: ModelState) -> list[Tensor]:
+    trained = (p for p in state.tensors.parameters if p.requires_grad or p.grad is not None)
+    return [*trained, *(entry.owner for entry in state.buffers.frozen.written)]  # type: ignore[list-item]
+
+
+def _buffers(state: ModelState) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """Those that a checkpoint would hold. The others are caches, which their modules keep in step."""
+    for module in state.tensors.modules:
+        for key, buffer in buffer_table(module).items():
+            if (
+                buffer is not None
+                and is_persistent(module, key)
+                and not (nn.parameter.is_lazy(buffer) or buffer.is_meta)
+            ):
+                yield module, key, buffer
+
+
+class Snapshot:
+    """It can be taken again and again, into the same memory."""
+
+    def __init__(self, state: ModelState) -> None:
+        self._state = state
+        self._memory: list[Tensor] = []
+        self._copying: list[tuple[torch.device, torch.cuda.Event]] = []
+
+    @torch.no_grad()
+    def take(self, group_keys: Collection[str]) -> None:
+        """From a GPU it returns before the copy is done: `protect_from_update` must precede the next update.
+
+        `group_keys` are the entries of `param_groups` in which the optimizers keep state.
+        """
+        state, self._spare, self._memory = self._state, deque(self._memory), []
+        self._wait()
+        # The next forward pass writes to buffers, so these go on the training stream.
+        self._buffers = [(module, key, self._copy(buffer)) for module, key, buffer in _buffers(state)]
+        weights = _weights(state)
+        self._frozen = [(weight, self._copy(weight)) for weight in weights if not _is_trained(weight)]
+        with contextlib.ExitStack() as streams:
+            devices = {weight.device for weight in weights if weight.is_cuda}
+            for device in devices:
+                stream = torch.cuda.Stream(device)
+                stream.wait_stream(torch.cuda.current_stream(device))
+                streams.enter_context(torch.cuda.stream(stream))
+            self._weights = [(weight, self._copy(weight)) for weight in weights if _is_trained(weight)]
+            self._optimizer_states = [self._copy(dict(state_of(each))) for each in state.tensors.optimizers]
+            groups = state.tensors.groups()
+            self._groups = [
+                self._copy({key: group[key] for key in group_keys if key in group}) for group in groups
+            ]
+            self._copying = [(device, torch.cuda.current_stream(device).record_event()) for device in devices]
+        self._spare.clear()
+
+    def _copy(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            is_plain = type(value) in (Tensor, nn.Parameter)
+            return _Copy(
+                list(map(self._to_host, plain_parts(value))), value.device, None if is_plain else value
+            )
+        if isinstance(value, dict):
+            return {key: self._copy(item) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(self._copy, value))
+        return deque(map(self._copy, value), value.maxlen) if type(value) is deque else value
+
+    def _to_host(self, tensor: Tensor) -> Tensor:
+        host = self._spare.popleft() if self._spare else None
+        if tensor.layout is not torch.strided or tensor.is_quantized:
+            host = tensor.to("cpu", copy=True)
+        else:
+            if host is None or (host.shape, host.dtype, host.layout) != (
+                tensor.shape,
+                tensor.dtype,
+                tensor.layout,
+            ):
+                host = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+            host.copy_(tensor, non_blocking=tensor.is_cuda)
+            if tensor.is_cuda:  # the optimizer may drop it while it is being read
+                tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        self._memory.append(host)
+        return host
+
+    def protect_from_update(self) -> None:
+        """Has the training stream, and not the host, wait for the copy."""
+        for device, event in self._copying:
+            torch.cuda.current_stream(device).wait_event(event)
+
+    def _wait(self) -> None:
+        while self._copying:
+            self._copying[-1][1].synchronize()
+            self._copying.pop()
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        """In place. If it is cut short, calling it again finishes it."""
+        self._wait()
+        tensors = self._state.tensors
+        for weight, copy in (*self._weights, *self._frozen):
+            _fill(weight, copy)
+        for module, key, copy in self._buffers:
+            _fill(dict(buffer_table(module).items()).get(key), copy)  # one that has a new shape stays
+        for optimizer, saved in zip(tensors.optimizers, self._optimizer_states, strict=True):
+            _restored(state_of(optimizer), saved)
+        for group, saved in zip(tensors.groups(), self._groups, strict=False):  # one may have been added
+            group.update({key: _restored(group.get(key), value) for key, value in saved.items()})
+
+
+def _is_trained(weight: Tensor) -> bool:
+    return weight.requires_grad or weight.grad is not None
+
+
+def _fill(tensor: object, copy: _Copy) -> bool:
+    """Returns False, and writes nothing, if the shapes differ."""
+    parts = plain_parts(tensor) if isinstance(tensor, Tensor) else []
+    if [part.shape for part in parts] != [part.shape for part in copy.parts]:
+        return False
+    for part, saved in zip(parts, copy.parts, strict=True):
+        if part.layout is not torch.strided or 0 not in part.stride() or part.numel() <= 1:
+            with torch.inference_mode(part.is_inference()), torch.no_grad():
+                part.copy_(saved)
+    return True
+
+
+def _restored(live: Any, saved: Any) -> Any:
+    """What `saved` stands for, made of the tensors and dicts of `live` wherever those fit."""
+    if isinstance(saved, _Copy):
+        for tensor in (live, saved.wrapper):
+            if _fill(tensor, saved):
+                return tensor
+        return saved.parts[0].to(saved.device, copy=True)
+    if isinstance(saved, dict):
+        live = live if isinstance(live, dict) else {}
+        for key in live.keys() - saved.keys():
+            del live[key]
+        live.update({key: _restored(live.get(key), item) for key, item in saved.items()})
+        return live
+    if type(saved) in (list, tuple, deque):
+        known = list(live) if type(live) is type(saved) else []
+        items = [_restored(known[i] if i < len(known) else None, item) for i, item in enumerate(saved)]
+        return deque(items, saved.maxlen) if type(saved) is deque else type(saved)(items)
+    return saved
+
+
+def snapshot_bytes(state: ModelState) -> int:
+    """For an optimizer that has made no state yet, its settings tell how much that will be."""
+
+    def size(tensors: Any) -> int:
+        return sum(part.numel() * part.element_size() for tensor in tensors for part in plain_parts(tensor))
+
+    total = size(_weights(state)) + size(buffer for *_, buffer in _buffers(state))
+    for optimizer in state.tensors.optimizers:
+        total += size(tensor for _, tensor in state_tensors(optimizer, {}))
+        for group in () if state_of(optimizer) else optimizer.param_groups:
+            moments = 2 if "betas" in group else bool(group.get("momentum")) + ("alpha" in group)
+            total += moments * size(filter(_is_trained, group["params"]))
+    return total
+
+
+def free_host_bytes() -> int:
+    """This process's share of what the machine, its container and its own limit have left."""
+    page = os.sysconf("SC_PAGE_SIZE")
+    free = [os.sysconf("SC_PHYS_PAGES") * page]
+    with contextlib.suppress(OSError, ValueError):
+        free.append(1024 * _figure("/proc/meminfo", "MemAvailable:"))
+    with contextlib.suppress(OSError, ValueError):  # a container without a limit says "max"
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free.append(limit - _figure("/sys/fs/cgroup/memory.stat", "anon"))
+    share = min(free) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    with contextlib.suppress(OSError, ValueError):
+        if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+            share = min(share, limit - 1024 * _figure("/proc/self/status", "VmSize:"))
+    return share
+
+
+def _figure(path: str, label: str) -> int:
+    words = Path(path).read_text().split()
+    return int(words[words.index(label) + 1])
