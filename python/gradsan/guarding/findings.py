@@ -57,16 +57,18 @@ class Rollback(NamedTuple):
 
 @dataclass(slots=True)
 class Findings:
-    # Measured. Any number here may still be on its way on a GPU, until `fetch`.
-    gradients: Stats = NOTHING
-    buffers: Stats = NOTHING
-    terms: Mapping[str, Term] = field(default_factory=dict)
+    # Given by the caller.
     notes: Mapping[str, Any] = field(default_factory=dict)
     scaling: Scaling = NO_SCALER
+    given_up: bool = False  # since its own code failed
+    terms: Mapping[str, Term] = field(default_factory=dict)
+
+    # Measured. Any number here or above may still be on its way on a GPU, until `fetch`.
+    gradients: Stats = NOTHING
+    buffers: Stats = NOTHING
     lr: float | None = None  # of the first group
     lr_scale: float = 1.0  # the rate that the update uses, over that
     damage: Damage | None = None
-    given_up: bool = False  # by the caller, whose own code failed
     passes: int = 0  # calls of accumulate()
     dropped: Sequence[tuple[int, "Findings"]] = ()  # the passes that it took back, numbered from 1
 

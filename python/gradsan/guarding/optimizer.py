@@ -152,7 +152,7 @@ class Guard(Optimizer):
 
     @never_compiled
     def _begin_step(self) -> grad_scaler.Scaling:
-        if bypass.watched:
+        if not self._runner.log.has_stepped:
             bypass.stop_watching(self._runner.optimizers)
         return grad_scaler.scaling_of(self)
 
@@ -328,7 +328,7 @@ class JointGuard(Guard):
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
-        return self._runner.state.tensors.groups()
+        return list(self._runner.state.tensors.groups())
 
     @property
     def state(self) -> Any:  # type: ignore[override]

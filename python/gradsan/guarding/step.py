@@ -7,6 +7,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -89,7 +90,7 @@ class StepRunner:
 
     @never_compiled
     def _measure(self, scaling: Scaling, given_up: bool) -> tuple[Judge, Batch, Findings]:
-        findings, self.notes = Findings(notes=self.notes, scaling=scaling, given_up=given_up), {}
+        findings, self.notes = Findings(self.notes, scaling, given_up, {}), {}
         self.accumulator.close(findings, self.terms)
         if self.terms.values:
             findings.terms = self.terms.take()
@@ -132,21 +133,16 @@ class StepRunner:
             self._raise_stop()
 
     def _choose_judge(self, findings: Findings) -> Judge:
-        device = self.device
-        if device is not None:
-            if self.recovery is not None and device.is_capturing():
-                raise ValueError(
-                    "rollback=True cannot work in a CUDA graph, whose replays the host does not see"
-                )
-            device.refuse_changes_in_capture()
-        self._follow_changes()
-        if device is None:
+        if (device := self.device) is None:
+            if not self.state.is_current():
+                self._follow_changes()
             return self.host
-        if (
-            self._stop is None
-            and not (self.recovery and self.recovery.needs_host())
-            and device.can_judge(findings)
-        ):
+        if self.recovery is not None and device.is_capturing():
+            raise ValueError("rollback=True cannot work in a CUDA graph, whose replays the host does not see")
+        device.refuse_changes_in_capture()
+        self._follow_changes()
+        needs_host = self._stop is not None or (self.recovery is not None and self.recovery.needs_host())
+        if not needs_host and device.can_judge(findings):
             if device.has_replays():  # the host cannot count them, so it would not know this step's number
                 self.catch_up()
             return device
@@ -166,16 +162,22 @@ class StepRunner:
             _refuse_float16(self.state.tensors.parameters)
         for number, group in enumerate(self.state.tensors.groups()):
             rate = group.get("lr")
-            if isinstance(rate, Tensor):
-                rate = float(rate) if rate.numel() == 1 and (rate.is_cpu or judge is self.host) else None
-            if number == 0:
+            if type(rate) is not float or not 0 <= rate < math.inf:
+                rate = self._check_unusual_rate(findings, number, rate, may_wait=judge is self.host)
+            if not number:
                 findings.lr = rate
-            if isinstance(rate, float | int) and not 0 <= rate < math.inf:
-                if math.isfinite(rate):
-                    self.reporter.alarms.negative_rate(number, rate)
-                else:
-                    explanation = f"the learning rate of param_groups[{number}] is lr={rate}"
-                    findings.damage = findings.damage or Damage("learning rate", explanation)
+
+    def _check_unusual_rate(self, findings: Findings, group: int, rate: Any, may_wait: bool) -> float | None:
+        """Returns it as a number, if it can be had."""
+        is_readable = isinstance(rate, Tensor) and rate.numel() == 1 and (rate.is_cpu or may_wait)
+        if not (is_readable or isinstance(rate, Real)):
+            return None
+        if not math.isfinite(number := float(rate)):
+            explanation = f"the learning rate of param_groups[{group}] is lr={number}"
+            findings.damage = findings.damage or Damage("learning rate", explanation)
+        elif number < 0:
+            self.reporter.alarms.negative_rate(group, number)
+        return number
 
     def _report(self, findings: Findings, is_late: bool) -> None:
         if self.recovery is not None:

@@ -24,6 +24,7 @@ class GuardLog:
         self._kinds = " and ".join(type(optimizer).__name__ for optimizer in optimizers)
         self._number = next(number for number in itertools.count(1) if _logs.setdefault(number, self) is self)
         self._made_at = self._active_at = next(_clock)
+        self.has_stepped = False
         self.leads = True  # whether this rank tells what all ranks know
         self._said: set[object] = set()
         self.start_over()
@@ -34,7 +35,7 @@ class GuardLog:
         self._withheld: Counter[object] = Counter()
 
     def count_step(self) -> None:
-        self._active_at = next(_clock)
+        self._active_at, self.has_stepped = next(_clock), True
 
     @property
     def name(self) -> str | None:

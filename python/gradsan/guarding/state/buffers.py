@@ -44,7 +44,8 @@ class Buffers:
 
     def is_current(self) -> bool:
         """False once a buffer was added, removed, rebound or resized."""
-        return _native.holds(self._tables, self._held) and self._shapes == list(map(_shape, self._sized))
+        has_shapes = not self._shapes or self._shapes == list(map(_shape, self._sized))
+        return has_shapes and _native.holds(self._tables, self._held)
 
     def follow(self) -> None:
         """Keeps the copies of the buffers that are still there, and makes copies of new ones."""

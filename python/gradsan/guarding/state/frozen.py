@@ -62,6 +62,8 @@ class FrozenParameters:
 
     def notice_writes(self) -> bool:
         """Returns whether `written` has changed. It waits for a GPU."""
+        if not (self.written or self._unwritten):
+            return False
         before = list(self.written)
         self.written = {entry: name for entry, name in self.written.items() if _is_frozen(entry.owner)}  # type: ignore[arg-type]
         candidates = [p for p in self._unwritten if _is_frozen(p) and is_readable(p)]

@@ -1,5 +1,6 @@
 """Which parameters and modules are guarded, and what they are called."""
 
+import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,6 +13,9 @@ from gradsan.arrays import collect
 from gradsan.compat.module_tables import child_table, parameter_table
 from gradsan.compat.modules import models_holding
 from gradsan.names import join, module_names
+
+
+_params = operator.itemgetter("params")
 
 
 def is_readable(tensor: Tensor | None) -> bool:
@@ -36,11 +40,13 @@ class GuardedTensors:
         self._searched_for: set[Tensor] = set()
 
     def groups(self) -> list[dict[str, Any]]:
+        if len(self.optimizers) == 1:  # the usual case, and asked at every step
+            return self.optimizers[0].param_groups
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def is_current(self) -> bool:
         """False once a group or a submodule was added, removed or replaced."""
-        listed = [group["params"] for optimizer in self.optimizers for group in optimizer.param_groups]
+        listed = list(map(_params, self.groups()))
         held = _native.holds(listed, self._listed) and _native.holds(self._child_tables, self._children)
         return held and not self._is_outdated
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsan import _native
-from gradsan.arrays import collect, local_part
+from gradsan.arrays import local_part
 from gradsan.diagnose.incident import TensorFigures
 from gradsan.diagnose.nesting import leaves, state_of, state_tensors
 from gradsan.guarding.findings import Damage
@@ -31,6 +31,7 @@ class WeightScan(NamedTuple):
     tensors: list[Tensor]
     rows: Tensor  # those of Stats.tensor, on the host or on their way there
     updates: int  # since the scan before
+    is_finite: bool  # as far as is known without waiting
 
 
 class Weights:
@@ -98,12 +99,13 @@ class Weights:
         for optimizer in self._tensors.optimizers:
             named += state_tensors(optimizer, weights)
         try:
-            collect([tensor for _, tensor in named])
+            stats = scan([tensor for _, tensor in named])
         except (TypeError, ValueError):
             named = [(name, tensor) for name, tensor in named if is_readable(tensor)]
-        tensors = [tensor for _, tensor in named]
-        rows = scan(tensors).tensor.to("cpu", non_blocking=not waits)
-        return WeightScan([name for name, _ in named], tensors, rows, self._updates)
+            stats = scan([tensor for _, tensor in named])
+        names, tensors = [name for name, _ in named], [tensor for _, tensor in named]
+        rows = stats.tensor.to("cpu", non_blocking=not waits)
+        return WeightScan(names, tensors, rows, self._updates, waits and stats.finite)
 
     def scanned(self) -> None:
         """The scan that was due has been made."""
@@ -115,6 +117,8 @@ class Weights:
         self._updates += scanned.updates
 
     def judge(self, scanned: WeightScan) -> Damage | None:
+        if scanned.is_finite:
+            return None
         broken = {}
         for index in scanned.rows[:, :3].sum(1).nonzero().flatten().tolist():
             *counts, norm, max_abs = scanned.rows[index].tolist()
