@@ -14,7 +14,6 @@ from gradsan.compat.module_tables import child_table, parameter_table
 from gradsan.compat.modules import models_holding
 from gradsan.names import join, module_names
 
-
 _params = operator.itemgetter("params")
 
 
