@@ -16,8 +16,10 @@ LAYERS = [
     {"diagnose"},
     {"migrations"},
     {"guarding"},
+    {"integrations"},
+    {"protection"},
     {""},  # the package itself
-    {"integrations", "cli", "__main__"},
+    {"cli", "__main__"},
 ]
 MODULES = {
     ".".join(("gradsan", *path.relative_to(PACKAGE).with_suffix("").parts)).removesuffix(".__init__"): path

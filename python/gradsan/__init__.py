@@ -5,6 +5,7 @@ from gradsan.diagnose.origin import Origin, find_origin, find_samples, rng_state
 from gradsan.diagnose.summary import Summary, summary
 from gradsan.guarding import Guard, NonFiniteError, guard, name_ranks
 from gradsan.ops import clip_grad_norm_, grads, sanitize, scan
+from gradsan.protection import Protection, protect
 from gradsan.stats import Stats
 from gradsan.version import __version__
 
@@ -13,6 +14,7 @@ __all__ = [
     "Incident",
     "NonFiniteError",
     "Origin",
+    "Protection",
     "Stats",
     "Summary",
     "__version__",
@@ -22,6 +24,7 @@ __all__ = [
     "grads",
     "guard",
     "name_ranks",
+    "protect",
     "rng_state",
     "sanitize",
     "scan",

@@ -8,13 +8,17 @@ from collections.abc import Sequence
 
 import gradsan
 from gradsan.cli.doctor import doctor
+from gradsan.cli.run import run
 from gradsan.cli.scan import scan_paths
 from gradsan.diagnose.incident import Incident
 from gradsan.text import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[:1] == ["run"]:  # the script's arguments, output and Ctrl-C are its own
+        return run(words[1:])
+    options = _parser().parse_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the terminal's encoding
     try:
@@ -46,6 +50,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="gradsan", description=gradsan.__doc__)
     parser.add_argument("--version", action="version", version=f"gradsan {gradsan.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    commands.add_parser("run", help="run a script with a guard on every optimizer")
 
     command = commands.add_parser(
         "scan",

@@ -18,7 +18,6 @@ from gradsan.text import printable
 _OPTIONAL = {
     "cuda-bindings": "cuda",
     "numpy": "cli",
-    "safetensors": "cli",
     "tqdm": "cli",
     "matplotlib": "plot",
 }

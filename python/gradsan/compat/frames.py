@@ -9,7 +9,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -71,3 +71,11 @@ def function_caller() -> FrameType | None:
 @functools.cache
 def _is_users(filename: str) -> bool:
     return not filename.startswith(_LIBRARIES)
+
+
+def is_running(function: Callable[..., object]) -> bool:
+    """Whether it is among the callers, on this thread."""
+    code, frame = function.__code__, sys._getframe(1).f_back
+    while frame and frame.f_code is not code:
+        frame = frame.f_back
+    return frame is not None

@@ -92,3 +92,11 @@ def tell_accelerate(guard: Optimizer, inner: Optimizer) -> None:
     # An optimizer that unscales by itself hides its overflows from Accelerate without a guard too.
     if getattr(step, "__name__", "") == "patched_step" and not unscales_itself(inner):
         inspect.getclosurevars(step).nonlocals["accelerated_optimizer"]._accelerate_step_called = False
+
+
+def scaling_in(scaler: GradScaler, optimizer: Optimizer) -> Scaling:
+    """For a scaler that was given the optimizer itself, once it has looked at the gradients."""
+    flags = list(scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"].values())
+    if (scale := scaler._scale) is None or not flags:
+        return NO_SCALER
+    return Scaling(None, sum(flag.to(scale.device) for flag in flags), scale, flags, scaler)
