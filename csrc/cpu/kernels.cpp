@@ -97,8 +97,8 @@ GRADSAN_SHARED Findings sum_squares(const u8* data, i64 bytes, int tier = 0) {
     if (!kCareful || triage.sift(step, at)) {
       top = larger(top, step.top());
       for (size_t v = 0; v < std::size(step.bits); ++v) {
-        Lanes<F>::decode(step.bits[v],
-                         [&](Vector<Real> values) { sums[v] += (values * scale) * (values * scale); });
+        Lanes<F>::decode_to_square(
+            step.bits[v], [&](Vector<Real> values) { sums[v] += (values * scale) * (values * scale); });
       }
     }
   };
@@ -125,7 +125,7 @@ GRADSAN_SHARED Findings sum_squares(const u8* data, i64 bytes, int tier = 0) {
   Findings found{triage.counts(), F::is_finite(largest) ? triage.groups : ~Groups{}};
   found.sums.numel = double(bytes / i64(sizeof largest));
   found.sums.max_abs = F::decode(typename F::Word(largest));
-  found.sums.squares = sum_of(total);
+  found.sums.squares = sum_of(total) * Lanes<F>::square_unit();
   found.sums.rescale(to_record_units<Real>(tier));
   return found;
 }

@@ -37,6 +37,22 @@ struct Lanes {
     }
   }
 
+  // For a sum of squares, which needs no signs and can be rescaled once at its end. That spares float8 a
+  // third of its instructions. Like `decode`, but the values are in units of square_unit()'s root.
+  template <class Visit>
+  static GRADSAN_SHARED void decode_to_square(Bits bits, Visit visit) {
+    if constexpr (kThroughFloat16) {
+      const auto pairs = Vector<u16>(bits & F::kMagnitude);
+      Lanes<Float16>::decode((pairs << 8) >> (F::kMantissaBits - 2), visit);
+      Lanes<Float16>::decode((pairs & 0xff00) >> (F::kMantissaBits - 2), visit);
+    } else {
+      decode(bits, visit);
+    }
+  }
+  static GRADSAN_SHARED double square_unit() {
+    return kThroughFloat16 ? power_of_two<double>(2 * (Float16::kBias - F::kBias)) : 1;
+  }
+
   static GRADSAN_SHARED Reals magnitude(Reals values) {
     return Reals(Words(values) & ~typename F::Word{} >> 1);
   }
@@ -52,6 +68,12 @@ struct Lanes {
   }
 
  private:
+#ifdef GRADSAN_HAS_FLOAT16
+  static constexpr bool kThroughFloat16 = F::kWidth == 8;
+#else
+  static constexpr bool kThroughFloat16 = false;
+#endif
+
   // With its mantissa in line with float16's, a float8 differs from a float16 only in its bias.
   template <class Visit>
   static GRADSAN_SHARED void decode_high_bytes(Vector<u16> pairs, Visit visit) {
