@@ -26,7 +26,7 @@ class ModelState:
         self.weights = Weights(self.tensors, options.check_interval)
         self.buffers = Buffers(self.tensors, not options.wait, log.warn)
         self._log, self._interval = log, options.check_interval
-        self._is_new = True
+        self._is_new = self._has_new_optimizer_state = True
         self._masks: set[str] = set()  # plain attributes that held Inf when they were wrapped
 
     def is_current(self) -> bool:
@@ -60,6 +60,7 @@ class ModelState:
         else:  # the model may have been filled in place, past its hooks
             self.weights.excuse([*self.tensors.parameters, *self.tensors.others])
             self.buffers.renew()
+            self._has_new_optimizer_state = True
 
     def audits(self, verdict: _native.Verdict) -> bool:
         """Whether the large buffers are checked and copied in this step."""
@@ -111,10 +112,9 @@ class ModelState:
                 "optimizer. Only its buffers are protected: unless that is meant, make the optimizer and the "
                 "guard from the model that is trained.",
             )
-        if unpaired := self.weights.unpaired_moments():
-            self._log.warn_once("moments", messages.unpaired_moments(unpaired))
-        else:
-            self._log.rearm("moments")
+        if self._has_new_optimizer_state and (unpaired := self.weights.unpaired_moments()):
+            self._log.warn(messages.unpaired_moments(unpaired))
+        self._has_new_optimizer_state = False
 
 
 def _nonfinite(named: dict[str, Tensor]) -> list[TensorFigures]:
