@@ -16,7 +16,7 @@ from gradsan.backends.portable import PortableBackend
 from gradsan.compat.grad_scaler import forget_scaling
 from gradsan.compat.optimizers import can_skip_on_device
 from gradsan.guarding.device_kernels import DeviceKernels, can_copy, has_kernels
-from gradsan.guarding.findings import Findings
+from gradsan.guarding.findings import Findings, NamedRows
 from gradsan.guarding.judge import HostJudge
 from gradsan.guarding.options import Options
 from gradsan.guarding.report.log import GuardLog
@@ -175,6 +175,9 @@ class DeviceJudge:
         for optimizer in self._state.tensors.optimizers:
             optimizer.found_inf = kernels.found_inf  # type: ignore[attr-defined]
         if not capturing:
+            if kernels.queue.next_step in self._weight_scans:  # like that scan, it arrives with the report
+                rows = findings.gradients.tensor.to("cpu", non_blocking=True)
+                findings.copied_gradients = NamedRows(self._state.tensors.names, rows)
             kernels.queue.expect(ticket)
         return True
 
@@ -205,12 +208,13 @@ class DeviceJudge:
         state, verdict = self._state, findings.verdict
         is_due, stops = state.weights.count(verdict), verdict.is_news and verdict.stop is not None
         scanned = self._weight_scans.pop(verdict.step, None)
+        findings.weights = scanned.of_weights() if scanned else None
         if scanned and state.weights.judge(scanned):  # the run is about to stop, so a closer look may wait
             stops = True
             state.weights.recount(scanned)
         if stops or (is_last and (is_due or self._weight_scans)):
             while self._weight_scans:
                 state.weights.recount(self._weight_scans.popitem()[1])
-            findings.damage = state.check_weights()
+            state.check_weights(findings)
         self._host.conclude(findings, may_wait=stops)
         return findings

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from gradsan import _native
 from gradsan.compat.grad_scaler import NO_SCALER, Scaling
 from gradsan.diagnose.incident import TensorFigures
@@ -36,6 +38,13 @@ class Damage(NamedTuple):
     cause: str  # "update", "weights" where no update can have done it, or "learning rate"
     explanation: str
     tensors: Sequence[TensorFigures] = ()
+
+
+class NamedRows(NamedTuple):
+    """The rows of a `Stats.tensor`, on the host. Rows beyond the last name are of no interest."""
+
+    names: Sequence[str]
+    rows: Tensor
 
 
 class Blame(NamedTuple):
@@ -79,6 +88,8 @@ class Findings:
     packed: Sequence[TensorFigures] = ()  # frozen weights whose NaN was taken for packed bits
     whole_gradients: Stats | None = None  # of all ranks, where they have been pooled
     own_terms: Mapping[str, Term] | None = None  # of this rank, once `terms` are those of all
+    weights: NamedRows | None = None  # if they were checked in this step
+    copied_gradients: NamedRows | None = None  # at those steps, where `gradients` may stay on a GPU
     rollback: Rollback | None = None
     blame: Blame = Blame()  # noqa: RUF009, a tuple
 

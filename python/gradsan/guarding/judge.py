@@ -88,7 +88,7 @@ class HostJudge:
         if buffers.name_of:
             findings.restored = buffers.settle(findings.buffers, verdict, is_due and state.audits(verdict))
         if is_due and not findings.damage:
-            findings.damage = state.check_weights()
+            state.check_weights(findings)
         self.conclude(findings, may_wait=True)
         return (findings,)
 

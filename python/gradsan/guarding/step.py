@@ -99,7 +99,7 @@ class StepRunner:
             judge = self._choose_judge(findings)
             if self.state.weights.unproven:
                 self.state.warn_of_setup()
-                findings.damage = self.state.check_weights()
+                self.state.check_weights(findings)
             self._check_settings(findings, judge)
             if self.recovery is not None:
                 self.recovery.prepare(findings)

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from gradsan import _native
 from gradsan.diagnose.incident import TensorFigures
-from gradsan.guarding.findings import Damage
+from gradsan.guarding.findings import Findings
 from gradsan.guarding.options import Options
 from gradsan.guarding.report import messages
 from gradsan.guarding.report.log import GuardLog
@@ -69,12 +69,13 @@ class ModelState:
     def scan_weights(self, waits: bool = True) -> WeightScan:
         return self.weights.scan([entry.owner for entry in self.buffers.frozen.written], waits)
 
-    def check_weights(self) -> Damage | None:
+    def check_weights(self, findings: Findings) -> None:
         self.buffers.notice_written_parameters()
-        damage = self.weights.judge(self.scan_weights())
+        scanned = self.scan_weights()
+        findings.damage = damage = self.weights.judge(scanned)
+        findings.weights = scanned.of_weights()
         self.weights.scanned()
         self.weights.unproven |= damage is not None  # a run that goes on is stopped again at its next step
-        return damage
 
     def check_before_saving(self) -> None:
         """A checkpoint is what a dead run returns to. This makes no collective: one rank may save alone."""

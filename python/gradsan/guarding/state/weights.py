@@ -11,7 +11,7 @@ from gradsan import _native
 from gradsan.arrays import local_part
 from gradsan.diagnose.incident import TensorFigures
 from gradsan.diagnose.nesting import leaves, state_of, state_tensors
-from gradsan.guarding.findings import Damage
+from gradsan.guarding.findings import Damage, NamedRows
 from gradsan.guarding.state.tensors import GuardedTensors, is_readable
 from gradsan.ops import scan
 
@@ -32,6 +32,10 @@ class WeightScan(NamedTuple):
     rows: Tensor  # those of Stats.tensor, on the host or on their way there
     updates: int  # since the scan before
     is_finite: bool  # as far as is known without waiting
+    weight_count: int  # the weights come first, and then the optimizers' state
+
+    def of_weights(self) -> NamedRows:
+        return NamedRows(self.names[: self.weight_count], self.rows)
 
 
 class Weights:
@@ -96,16 +100,18 @@ class Weights:
         named = [
             (name, w) for w, name in weights.items() if not (id(w) in left_out or self.excuses[w].is_packed)
         ]
+        weight_count = len(named)
         for optimizer in self._tensors.optimizers:
             named += state_tensors(optimizer, weights)
         try:
             stats = scan([tensor for _, tensor in named])
         except (TypeError, ValueError):
+            weight_count = sum(is_readable(weight) for _, weight in named[:weight_count])
             named = [(name, tensor) for name, tensor in named if is_readable(tensor)]
             stats = scan([tensor for _, tensor in named])
         names, tensors = [name for name, _ in named], [tensor for _, tensor in named]
         rows = stats.tensor.to("cpu", non_blocking=not waits)
-        return WeightScan(names, tensors, rows, self._updates, waits and stats.finite)
+        return WeightScan(names, tensors, rows, self._updates, waits and stats.finite, weight_count)
 
     def scanned(self) -> None:
         """The scan that was due has been made."""
