@@ -31,6 +31,7 @@ void bind_record(py::module_& module) {
       .series("peaks", &PastNorms::peaks)
       .series("highest", &PastNorms::highest)
       .field("recent_spikes", &PastNorms::recent_spikes)
+      .field("recurring_spikes", &PastNorms::recurring_spikes)
       .field("last_spike", &PastNorms::last_spike);
   Struct<GuardRecord>(module, "GuardRecord")
       .named("policy", &GuardRecord::policy, kPolicies)
@@ -86,6 +87,7 @@ void bind_verdict(py::module_& module) {
       .field("skip_norm", &Verdict::skip_norm)
       .field("factor", &Verdict::factor)
       .field("rise", &Verdict::rise)
+      .flag("is_recurring", &Verdict::is_recurring)
       .flag("keeps_scale", &Verdict::keeps_scale)
       .flag("lowers_scale", &Verdict::lowers_scale)
       .flag("suspects_forward", &Verdict::suspects_forward)

@@ -21,6 +21,9 @@ constexpr double kWidestClipMargin = 8;
 // Each spike adds 1 to a count, and each accepted step fades it. So 6 is reached by a burst of six, or by
 // spikes at one step in five. Either is the run's new level, and no accident.
 constexpr double kLastingRise = 6, kSpikeFading = 23.0 / 24;
+// A second count fades slowly, and is reached by spikes at one step in thirty. Those may be a task of their
+// own.
+constexpr double kRecurringSpikes = 12, kRecurrenceFading = 0.9975;
 
 // The latest values of a series, newest first.
 template <typename T, i64 Capacity>
@@ -55,7 +58,7 @@ struct PastNorms {
   Latest<double, kNormWindow> latest;
   Latest<double, kPeakWindow> peaks;  // the highest of each kPeakSteps
   Latest<double, 3> highest;          // of the whole run, in falling order
-  double recent_spikes, last_spike;
+  double recent_spikes, recurring_spikes, last_spike;
 
   GRADSAN_SHARED bool is_learned() const { return latest.size == kNormWindow; }
 
@@ -70,6 +73,20 @@ struct PastNorms {
     }
     if (highest.size < 3) highest.values[highest.size++] = norm;
     recent_spikes = recent_spikes > 0.01 ? recent_spikes * kSpikeFading : 0;
+    recurring_spikes = recurring_spikes > 0.01 ? recurring_spikes * kRecurrenceFading : 0;
+  }
+
+  // A micro-batch counts by its share of the step.
+  GRADSAN_SHARED void add_spike(double norm, double share) {
+    recent_spikes += share;
+    recurring_spikes += share;
+    last_spike = norm;
+  }
+
+  GRADSAN_SHARED double peak() const {
+    double found = 0;
+    for (i64 i = 0; i < peaks.size; ++i) found = larger(found, peaks.values[i]);
+    return found;
   }
 
   // A few norms tell little of the spread, which is then taken to be the widest.
@@ -90,10 +107,8 @@ struct PastNorms {
   // The default rule. It is wider in the first steps, when zero-initialised layers come to life. The
   // third highest norm spares a model that knows its data by heart, and then meets a hard batch.
   GRADSAN_SHARED double spike_limit() const {
-    double peak = 0;
-    for (i64 i = 0; i < peaks.size; ++i) peak = larger(peak, peaks.values[i]);
     const double margin = kSpikeMargin * larger(10.0 / double(larger(count, i64{1})), 1.0);
-    return larger(margin * peak, highest.size == 3 ? 3 * highest.values[2] : 0);
+    return larger(margin * peak(), highest.size == 3 ? 3 * highest.values[2] : 0);
   }
 
   GRADSAN_SHARED void move_level(double from, double to) {

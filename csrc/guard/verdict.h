@@ -92,6 +92,7 @@ struct Verdict {
   double max_norm, skip_norm;  // the limits in force, or kNoLimit
   double factor;               // for the gradients; 0 clears them
   double rise;                 // if a lasting rise was accepted, by how much it raised `skip_norm`
+  i64 is_recurring;            // a spike that is clipped, since such spikes keep coming
   i64 keeps_scale;             // a batch is to blame for the overflow, so GradScaler must not back off
   i64 lowers_scale;            // it must, though it may have seen no overflow itself
   i64 suspects_forward;        // what the forward pass wrote to buffers may be bad
@@ -154,12 +155,16 @@ GRADSAN_SHARED bool is_spike(GuardRecord& record, const Totals& totals, Verdict&
     if (auto_clip) verdict.max_norm = new_level * level.clip_margin();
     verdict.rise = new_limit / verdict.skip_norm;
     verdict.skip_norm = new_limit;
-    norms.recent_spikes = 0;
+    norms.recent_spikes = norms.recurring_spikes = 0;
     return false;
   }
-  norms.recent_spikes += 1;
-  norms.last_spike = verdict.norm;
-  return true;
+  // To skip a spike that keeps coming might starve a second task, and to accept it might let corrupt batches
+  // in. Clipped to the size of other steps, the first still learns and the second does no harm.
+  verdict.is_recurring =
+      !auto_skip && norms.recurring_spikes >= kRecurringSpikes && verdict.norm < infinity();
+  if (verdict.is_recurring && !auto_clip) verdict.max_norm = norms.peak();
+  norms.add_spike(verdict.norm, 1);
+  return !verdict.is_recurring;
 }
 
 GRADSAN_SHARED void accept(GuardRecord& record, const Totals& totals, Verdict& verdict) {
@@ -168,7 +173,7 @@ GRADSAN_SHARED void accept(GuardRecord& record, const Totals& totals, Verdict& v
   verdict.repaired = static_cast<i64>(totals.nonfinite);
   record.counts.repaired += verdict.repaired > 0;
   if (verdict.norm == 0 || verdict.norm == infinity()) return;
-  record.norms.add(verdict.norm);
+  if (!verdict.is_recurring) record.norms.add(verdict.norm);
 
   // A given limit clips as torch does. A learned one may lie below torch's epsilon, and does without.
   const double clip =
@@ -247,8 +252,8 @@ GRADSAN_SHARED Verdict judge(GuardRecord& record, const Totals& totals) {
   }
 
   // A pass that was a spike counts towards a lasting rise by its share, so that one can be accepted too.
-  record.norms.recent_spikes += totals.dropped.spike_share;
-  if (totals.dropped.spike_share > 0) record.norms.last_spike = totals.dropped.spike_norm;
+  if (totals.dropped.spike_share > 0)
+    record.norms.add_spike(totals.dropped.spike_norm, totals.dropped.spike_share);
   record.counts.dropped += verdict.dropped = totals.dropped.passes;
 
   verdict.counts = record.counts;
@@ -261,8 +266,8 @@ GRADSAN_SHARED Verdict judge(GuardRecord& record, const Totals& totals) {
   // A finite loss clears the forward pass. So does a scale that is still coming down to its first good step.
   const bool cleared = routine && (totals.terms != Terms::unwatched || record.counts.updates() == 0);
   verdict.suspects_forward = verdict.skipped && (!cleared || totals.bad_buffers);
-  const bool unclean = verdict.skipped || verdict.repaired || verdict.rise > 0 || totals.bad_buffers ||
-                       totals.terms == Terms::partly_finite ||
+  const bool unclean = verdict.skipped || verdict.repaired || verdict.rise > 0 || verdict.is_recurring ||
+                       totals.bad_buffers || totals.terms == Terms::partly_finite ||
                        verdict.dropped > (verdict.lowers_scale ? totals.dropped.overflows : 0);
   verdict.is_news = was_running && unclean && !routine;  // after a final stop there is no more to say
   return verdict;

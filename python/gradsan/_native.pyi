@@ -172,6 +172,7 @@ class PastNorms(_Struct):
     peaks: list[float]
     highest: list[float]
     recent_spikes: float
+    recurring_spikes: float
     last_spike: float
 
 class GuardRecord(_Struct):
@@ -226,6 +227,7 @@ class Verdict(_Struct):
     skip_norm: float
     factor: float
     rise: float
+    is_recurring: bool
     keeps_scale: bool
     lowers_scale: bool
     suspects_forward: bool

@@ -176,6 +176,41 @@ def test_zero_grad_gives_up_the_passes_so_far():
     assert not dial.guard.accumulate() and dial.weight.grad is None
 
 
+def test_gradients_that_the_model_has_cleared_do_not_come_back():
+    model, guard = guarded()
+    backward(model)
+    guard.accumulate()
+    model.zero_grad()
+    backward(model, fault="input")
+    assert not guard.accumulate() and model.fc.weight.grad is None
+
+
+def test_zero_mode_keeps_a_pass_that_it_can_repair():
+    model, guard = guarded(on_nonfinite="zero")
+    for fault in ("nan", None):
+        backward(model, fault=fault)
+        assert guard.accumulate()
+    guard.step()
+    assert (guard.last.repaired, guard.last.dropped) == (1, 0)
+
+
+def test_scale_is_still_known_after_a_skip():
+    (model, guard), scaler = guarded(), torch.amp.GradScaler("cpu")
+    window(model, guard, [None], scaler)
+    guard.skip()
+    assert window(model, guard, [None, None], scaler).dropped == 0
+
+
+def test_load_in_the_middle_of_a_window_is_what_a_skipped_step_returns_to():
+    (model, guard), checkpoint = guarded(), bare_run(range(3))[0].state_dict()
+    backward(model)
+    guard.accumulate()
+    model.load_state_dict(checkpoint)
+    backward(model)
+    guard.skip()
+    assert_same_bits(model.state_dict(), checkpoint)
+
+
 class Normaliser(nn.Module):
     def __init__(self):
         super().__init__()

@@ -209,7 +209,7 @@ def test_large_buffer_has_only_its_nan_replaced_from_the_copy_of_the_last_check(
     assert torch.equal(model.extra, expected)
 
 
-@pytest.mark.parametrize("bad_value", [-INF, 1e6])
+@pytest.mark.parametrize("bad_value", [-INF, 1e7])
 @pytest.mark.parametrize("in_the_bad_step", [False, True])
 def test_large_buffer_keeps_what_it_gained_in_a_good_step(bad_value, in_the_bad_step):
     model, guard = holding(torch.ones(LARGE))
@@ -217,6 +217,22 @@ def test_large_buffer_keeps_what_it_gained_in_a_good_step(bad_value, in_the_bad_
     for fault in ("nan",) if in_the_bad_step else (None, "nan"):
         train_step(model, guard, fault=fault)
     assert model.extra[:3].tolist() == [1 if in_the_bad_step else bad_value, 2, 1]
+
+
+@pytest.mark.parametrize(("written", "stays"), [(INF, False), (1e20, False), (-INF, True), (50, True)])
+def test_large_buffer_that_is_written_past_its_version_counter_loses_only_what_exploded(written, stays):
+    model, guard = holding(torch.full((LARGE,), 2.0**-14))
+    model.extra.data[:2] = torch.tensor([written, 1])
+    train_step(model, guard, fault="nan")
+    assert model.extra[:2].tolist() == [written if stays else 2.0**-14, 1]
+
+
+def test_large_buffer_that_started_tiny_keeps_its_healthy_rows():
+    model, guard = holding(torch.full((LARGE,), 1e-4))
+    for index, fault in enumerate([None, None, "nan"]):
+        model.extra[index] = 1
+        train_step(model, guard, fault=fault)
+    assert model.extra[:3].tolist() == [1, 1, 1]
 
 
 def inference_tensor():
@@ -432,6 +448,16 @@ def test_frozen_parameter_that_the_forward_pass_writes_is_a_buffer(wait, good_st
     assert_same_bits(model.state_dict(), before)
     train_step(model, guard)
     assert guard.counts.skipped == 1
+
+
+def test_frozen_parameter_whose_writes_keep_its_norm_is_a_buffer():
+    model = network()
+    model.out.direction = nn.Parameter(torch.tensor([1.0, 0]), requires_grad=False)
+    model, guard = guarded(model)
+    for value, fault in [([0.6, 0.8], None), ([0, 1], None), ([NAN, NAN], "input")]:
+        model.out.direction.data.copy_(torch.tensor(value))
+        train_step(model, guard, fault=fault)
+    assert model.out.direction.tolist() == [0, 1]
 
 
 def test_carried_state_that_is_no_buffer_is_named_in_the_warning_and_the_error(caplog):

@@ -150,10 +150,26 @@ def test_large_gradients_that_are_a_regular_part_of_the_run_are_accepted():
     assert sum(skips(dial.run([1e3, 1e3, 1] * 100))) < 10
 
 
-def test_rare_spikes_never_become_the_level():
+def test_spikes_that_keep_coming_are_clipped_to_the_size_of_other_steps_and_never_become_the_level(caplog):
     dial = Dial()
-    dial.run(noisy(60))
-    assert skips(dial.run(([1e3] + [1] * 9) * 50)) == ([True] + [False] * 9) * 50
+    dial.run([2.0] * 60)
+    spikes = []
+    for _ in range(50):
+        dial.run([1, 2] * 5)
+        spikes.append((dial.step(1e3).skipped, dial.weight.grad.item()))
+    assert spikes[:12] == [(True, 0)] * 12 and spikes[20:] == [(False, 2)] * 30
+    assert "was clipped to 2. The step was taken." in warnings_in(caplog)[-1]
+
+
+def test_second_task_with_far_larger_gradients_at_every_eighth_step_is_learned():
+    torch.manual_seed(0)
+    weights = torch.nn.Parameter(torch.zeros(2))
+    guard = gradsan.guard(torch.optim.Adam([weights], 0.02))
+    for step in range(1, 1201):
+        guard.zero_grad()
+        (1e4 * (weights[1] - 1) ** 2 if step % 8 == 0 else (weights[0] - torch.randn(())) ** 2).backward()
+        guard.step()
+    assert weights[1].item() == pytest.approx(1, abs=0.02) and guard.counts.skipped < 20
 
 
 def test_stop_for_spikes_does_not_send_the_user_to_find_origin():

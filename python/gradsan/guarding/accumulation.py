@@ -38,7 +38,8 @@ class Accumulator:
 
     def close(self, findings: Findings, terms: LossTerms) -> None:
         """Hands the window to its step. `terms` gets back those of the passes that were kept."""
-        self._scaler, self._has_stepped = findings.scaling.scaler, True
+        if not findings.given_up:  # skip() does not go through the scaler
+            self._scaler, self._has_stepped = findings.scaling.scaler, True
         if self.passes:
             findings.passes, findings.dropped = self.passes, self._dropped
             terms.values = self._kept_terms.extended(terms).values
@@ -59,6 +60,9 @@ class Accumulator:
         """
         ranks, buffers = self._host.ranks, self._state.buffers
         ranks.refuse_joined("accumulate()")
+        if ranks.topology is None and self._copy.was_cleared():  # DDP and FSDP replace gradients themselves
+            self.abandon()
+            self._copy.forget_last_step()
         if not self.passes:
             buffers.begin_window()
         elif not buffers.is_current():
@@ -102,7 +106,7 @@ class Accumulator:
             totals.terms = "unwatched"  # a loss that alone is non-finite has harmed nothing
         totals.bad_buffers = False
         trial = _native.GuardRecord.from_bytes(bytes(host.record))
-        trial.policy, trial.stop, trial.overflow_streak = "skip", None, 0
+        trial.stop, trial.overflow_streak = None, 0
         findings.verdict = _native.judge(trial, totals)
         return findings.verdict, norm
 
@@ -118,9 +122,8 @@ class Accumulator:
         self._dropped += [(number, findings) for number in numbers]
         self._unseen = []
         self._copy.restore()
-        if (
-            ranks.are_gradients_reduced() and not self._kept_is_reduced
-        ):  # DDP's all-reduce went with that pass
+        # If DDP's all-reduce came with the pass that was taken back, it must be made again.
+        if ranks.are_gradients_reduced() and not self._kept_is_reduced:
             ranks.average_gradients()
             self._copy.save()
             self._kept_is_reduced = True

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradsan.guarding.findings import Findings
+from gradsan.compat.dynamo import never_compiled
+from gradsan.guarding.findings import Damage, Findings
 from gradsan.guarding.judge import HostJudge
 from gradsan.guarding.recovery import divergence as rules
 from gradsan.guarding.report.log import GuardLog
 from gradsan.guarding.state.model_state import ModelState
-from gradsan.guarding.state.snapshot import Snapshot, free_host_bytes, snapshot_bytes
+from gradsan.guarding.state.snapshot import Snapshot, free_host_bytes, is_trained, snapshot_bytes
 from gradsan.guarding.state.tensors import is_readable
 from gradsan.ops import scan
 from gradsan.stats import Stats
@@ -43,6 +44,21 @@ class KeptStates:
         self._restoring: KeptState | None = None
         self._due_at = 0
         self._trained: set[Tensor] = set()
+        self._note_parameters()
+
+    def _note_parameters(self) -> None:
+        self._parameters = self._state.tensors.parameters
+        self._untrained = [weight for weight in self._parameters if not is_trained(weight)]
+        self._trained |= set(filter(is_trained, self._parameters))
+
+    def can_mend(self, damage: Damage | None) -> bool:
+        """False for a fault in what no state holds, such as a frozen weight or the learning rate."""
+        if damage is None or not self.kept:
+            return bool(self.kept)
+        tensors = self._state.tensors
+        named = dict(zip(tensors.parameters, tensors.names, strict=True)) | tensors.others
+        not_held = {name for weight, name in named.items() if weight not in self._trained}
+        return damage.cause != "learning rate" and not any(found.name in not_held for found in damage.tensors)
 
     def holds_any(self, weights: Iterable[Tensor]) -> bool:
         return not self._trained.isdisjoint(weights)
@@ -119,11 +135,18 @@ class KeptStates:
                 )
             return None
         self._log.rearm("snapshot")
-        self._trained = set(self._state.tensors.parameters)
+        self._note_parameters()
         norms, scale = bytes(self._host.record.norms), findings.verdict.loss_scale
         return KeptState(snapshot, step, norms, scale, self._largest_weight(), level)
 
+    @never_compiled
     def protect_from_update(self) -> None:
+        parameters = self._state.tensors.parameters
+        if parameters is not self._parameters or any(map(is_trained, self._untrained)):
+            trained = list(filter(is_trained, parameters))  # a group was added, or a weight unfrozen
+            for kept in self.kept:
+                kept.snapshot.add(trained)
+            self._note_parameters()
         if self._latest is not None:
             self._latest.protect_from_update()
             self._latest = None

@@ -76,6 +76,11 @@ def causes(findings: Findings, gradients: Sequence[TensorFigures]) -> str:
         parts.append(f"the gradient held {bad_values(bad)}")
     if findings.restored:
         parts.append(buffers_held(findings.restored))
+    if verdict.is_recurring:
+        parts.append(
+            f"gradient spikes keep coming, so this one, of norm {verdict.norm:.3g}, "
+            f"was clipped to {verdict.max_norm:.3g}"
+        )
     if verdict.rise:
         parts.append(f"the gradient norm has stayed near {verdict.norm:.3g}, which is taken as its new level")
     if not parts and verdict.reason == "overflow":

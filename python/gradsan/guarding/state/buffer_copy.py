@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsan import _native
 from gradsan.compat.modules import version_of
 
 # Copying this much takes about as long as the rest of a small model's guarded step.
@@ -29,7 +28,8 @@ class BufferCopy:
         self.owner, self.table, self.key, self.is_statistic = owner, table, key, is_statistic
         self.copy: Tensor | None = None
         self.on_host = False  # whether the copy is needed too seldom to be worth a GPU's memory
-        self.note_writes()
+        self.tensor, self._version = self.live, version_of(self.live)
+        self.has_changed = False  # since the copy was made, as far as `note_writes` has seen
 
     @property
     def live(self) -> Tensor | None:
@@ -41,6 +41,7 @@ class BufferCopy:
         return not self.is_statistic and live is not None and live.numel() * live.element_size() > LARGE_BYTES
 
     def note_writes(self) -> None:
+        self.has_changed |= self.was_written()
         self.tensor = self.live
         self._version = version_of(self.tensor)
 
@@ -57,6 +58,7 @@ class BufferCopy:
         else:
             self._hold(live)
         self.note_writes()
+        self.has_changed = False
 
     def fits(self) -> bool:
         """Whether the buffer can be saved with a plain `copy_`."""
@@ -102,8 +104,8 @@ class BufferCopy:
                 live.data.copy_(copy)  # through `.data`, so that a graph that holds it stays usable
         self.note_writes()
 
-    def restore_bad_values(self, above: float | None) -> None:
-        """For a copy that is many steps old: replaces NaN, and values that are far above this size."""
+    def restore_bad_values(self, limit: float | None) -> None:
+        """For a copy that is many steps old: replaces NaN, and any value above this size."""
         live, copy = self.live, self.copy
         if live is None or copy is None or live.shape != copy.shape or not _can_mask(live):
             self.restore()
@@ -111,8 +113,8 @@ class BufferCopy:
         with torch.inference_mode(live.is_inference()):
             values = live.data
             bad = values.isnan()
-            if above is not None:
-                bad |= values.isinf() if above == 0 else values.abs() >= _native.BUFFER_GROWTH * above
+            if limit is not None:
+                bad |= values.abs() > min(limit, torch.finfo(values.dtype).max)
             values[bad] = copy[bad.to(copy.device)].to(values)
 
 

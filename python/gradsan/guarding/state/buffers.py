@@ -30,6 +30,19 @@ def _kinds(entries: Iterable[BufferCopy]) -> bytes:
     return bytes(entry.is_statistic for entry in entries)
 
 
+def _limit_for_large(entry: BufferCopy, found: Stats, kept: Stats) -> float | None:
+    """The size above which a skipped step's values are bad, or None if it does not seem to have made any.
+
+    The copy is many steps old, so the buffer may well have grown, or gained Inf, in a good step.
+    """
+    limit = _native.BUFFER_GROWTH * max(kept.max_abs, _native.BUFFER_GROWTH)
+    has_exploded = found.posinf > kept.posinf or found.max_abs > limit
+    if entry.was_written():
+        return limit if has_exploded or found.neginf > kept.neginf else None
+    # A write through `.data` does not show when it came. -Inf alone is then more likely a mask.
+    return limit if has_exploded and not entry.has_changed else None
+
+
 class Buffers:
     """Small buffers are saved at every good step. Large ones only when the weights are checked."""
 
@@ -45,7 +58,7 @@ class Buffers:
     def is_current(self) -> bool:
         """False once a buffer was added, removed, rebound or resized."""
         has_shapes = not self._shapes or self._shapes == list(map(_shape, self._sized))
-        return has_shapes and _native.holds(self._tables, self._held)
+        return self._is_indexed and has_shapes and _native.holds(self._tables, self._held)
 
     def follow(self) -> None:
         """Keeps the copies of the buffers that are still there, and makes copies of new ones."""
@@ -112,7 +125,7 @@ class Buffers:
                 lives.append(live)
             elif live is not None or copy is not None:
                 self._unusual.append(entry)
-        self._groups = list(groups.values())
+        self._groups, self._is_indexed = list(groups.values()), True
 
     def notice_written_parameters(self) -> bool:
         """Returns whether a frozen parameter has become a buffer, or ceased to be one."""
@@ -128,8 +141,9 @@ class Buffers:
         for entry in entries:
             if entry in self.name_of:
                 self._renew(entry, self.name_of[entry])
+                self._before_window.pop(entry, None)
         self.frozen.renew(module)
-        self._shapes = [None]  # so that `is_current` is false, and the next step indexes them anew
+        self._is_indexed = False
 
     def _renew(self, entry: BufferCopy, name: str) -> None:
         if _scan([entry.live]).nan:
@@ -204,16 +218,19 @@ class Buffers:
         kept, restored = _scan(entry.copy for entry in entries), []
         actions = _native.judge_buffers(_kinds(entries), found._ledger(), kept._ledger(), verdict)
         for index, (entry, action) in enumerate(zip(entries, actions, strict=True)):
-            # A large buffer's copy is old, so it may have gained its Inf in a good step.
-            in_this_step = not entry.is_large or entry.was_written()
-            if action == "save" or (action == "revert" and not in_this_step):
+            limit = (
+                _limit_for_large(entry, found[index], kept[index])
+                if entry.is_large and verdict.skipped
+                else None
+            )
+            if action == "save" or (action == "revert" and entry.is_large and limit is None):
                 if saves:
                     entry.save()
                 continue
             if action in ("mend", "revert"):
                 restored.append(TensorFigures.of(self.name_of[entry], found[index]))
             if action != "leave" and entry.is_large:
-                entry.restore_bad_values(kept[index].max_abs if verdict.skipped and in_this_step else None)
+                entry.restore_bad_values(limit)
             elif action != "leave":
                 entry.restore()
         self._index()

@@ -12,6 +12,7 @@ from gradsan.compat.wrappers import is_flattened
 from gradsan.guarding.state.buffer_copy import BufferCopy, shared_copies
 from gradsan.guarding.state.tensors import GuardedTensors, is_readable
 from gradsan.ops import scan
+from gradsan.stats import Stats
 
 MOST_BYTES = 2**26  # for all the copies: the frozen base of a fine-tune may be larger than host memory
 
@@ -20,10 +21,15 @@ def _is_frozen(parameter: Tensor) -> bool:
     return not parameter.requires_grad and parameter.grad is None
 
 
+def _differ(found: Stats, kept: Stats) -> bool:
+    """Prototypes keep their length as they turn. A GPU and the host round a norm apart, but no extreme."""
+    return (found.min, found.max) != (kept.min, kept.max) or abs(found.norm - kept.norm) > 1e-5 * kept.norm
+
+
 class FrozenParameters:
     def __init__(self) -> None:
         self.written: dict[BufferCopy, str] = {}  # with their names
-        self._unwritten: dict[Tensor, tuple[BufferCopy, str, float]] = {}  # with their names and norms
+        self._unwritten: dict[Tensor, tuple[BufferCopy, str, Stats]] = {}  # with names and figures
         self._trained: set[Tensor] = set()  # a GAN freezes each of its parts in turn
 
     def follow(self, tensors: GuardedTensors) -> None:
@@ -48,8 +54,8 @@ class FrozenParameters:
     def _keep(self, parameter: Tensor, entry: BufferCopy, name: str, renew: bool = False) -> None:
         if renew or entry.copy is None:
             entry.save()
-        if not (stats := scan(entry.copy)).nan:  # packed 4-bit weights spell NaN
-            self._unwritten[parameter] = entry, name, stats.norm
+        if not (stats := scan(entry.copy, detail=True)).nan:  # packed 4-bit weights spell NaN
+            self._unwritten[parameter] = entry, name, stats
 
     def renew(self, module: nn.Module | None) -> None:
         """After a load, which is no write of the forward pass."""
@@ -67,12 +73,12 @@ class FrozenParameters:
         before = list(self.written)
         self.written = {entry: name for entry, name in self.written.items() if _is_frozen(entry.owner)}  # type: ignore[arg-type]
         candidates = [p for p in self._unwritten if _is_frozen(p) and is_readable(p)]
-        for (_, found), parameter in zip(scan(candidates).items(), candidates, strict=True):
-            entry, name, norm = self._unwritten[parameter]
+        for (_, found), parameter in zip(scan(candidates, detail=True).items(), candidates, strict=True):
+            entry, name, kept = self._unwritten[parameter]
             if not entry.fits():  # it was cast
                 self._keep(parameter, entry, name, renew=True)
-            # A GPU and the host round a norm apart. A bit that flips by itself leaves the version alone.
-            elif entry.was_written() if found.nonfinite else abs(found.norm - norm) > 1e-5 * norm:
+            # A bit that flips by itself leaves the version alone.
+            elif entry.was_written() if found.nonfinite else _differ(found, kept):
                 self.written[entry] = name
                 del self._unwritten[parameter]
         return before != list(self.written)

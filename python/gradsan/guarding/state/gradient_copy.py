@@ -15,6 +15,7 @@ class GradientCopy:
         self._tensors = tensors
         self._memory: dict[Tensor, Tensor] = {}  # by parameter; it serves one step after another
         self._saved: set[Tensor] | None = None  # the parameters that had a gradient, once a pass was good
+        self._last_saved: weakref.ref[Tensor | None] | None = None
         # A gradient that outlives its step was zeroed in place, and not set to None.
         self._of_last_step: dict[Tensor, weakref.ref[Tensor]] = {}
 
@@ -38,7 +39,16 @@ class GradientCopy:
         for copies, gradients in groups.values():
             torch._foreach_copy_(copies, gradients)
         self._memory, self._saved = memory, set(memory)
+        self._last_saved = next((weakref.ref(p.grad) for p in memory if _accumulates_in_place(p.grad)), None)
         return bool(memory)
+
+    def was_cleared(self) -> bool:
+        """Whether the gradients were set to None since `save`, as `model.zero_grad()` does unseen."""
+        if self._saved is None or self._last_saved is None:
+            return False
+        return not any(
+            parameter.grad is self._last_saved() for parameter in self._saved if parameter.grad is not None
+        )
 
     def fits(self) -> bool:
         """Whether `restore` can put the copies back."""
@@ -64,9 +74,16 @@ class GradientCopy:
     def forget(self) -> None:
         self._saved = None
 
+    def forget_last_step(self) -> None:
+        self._of_last_step = {}
+
     def end_window(self) -> None:
         self.forget()
         self._of_last_step = {p: weakref.ref(p.grad) for p in self._tensors.parameters if p.grad is not None}
+
+
+def _accumulates_in_place(gradient: Tensor | None) -> bool:
+    return gradient is not None and not (gradient.is_sparse or gradient.requires_grad)
 
 
 def _is_alike(gradient: Tensor, copy: Tensor) -> bool:

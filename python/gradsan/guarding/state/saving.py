@@ -50,11 +50,12 @@ class _SavedRecord:
     norm_count: int
     recent_spikes: float
     last_spike: float
+    recurring_spikes: float = 0.0
 
 
 # The names of those that lie in the record's PastNorms.
 _OF_NORMS = {"norms": "latest", "peak_norms": "peaks", "highest_norms": "highest", "norm_count": "count"}
-_OF_NORMS |= {name: name for name in ("recent_spikes", "last_spike")}
+_OF_NORMS |= {name: name for name in ("recent_spikes", "recurring_spikes", "last_spike")}
 
 
 def _place(record: _native.GuardRecord, name: str) -> tuple[object, str]:
@@ -86,7 +87,16 @@ def load_state(record: _native.GuardRecord, state: Mapping[str, Any]) -> SavedRe
     limits = [limit for limit in recovery.lr_limits if limit is not None] if recovery else []
     counters = [*astuple(saved.counts), saved.bad_streak, saved.overflow_streak, saved.norm_count]
     if not (
-        all(value >= 0 for value in [*counters, *saved.bad_steps, saved.recent_spikes, saved.last_spike])
+        all(
+            value >= 0
+            for value in [
+                *counters,
+                *saved.bad_steps,
+                saved.recent_spikes,
+                saved.recurring_spikes,
+                saved.last_spike,
+            ]
+        )
         and all(
             0 < norm < math.inf for norm in [*saved.norms, *saved.peak_norms, *saved.highest_norms, *limits]
         )

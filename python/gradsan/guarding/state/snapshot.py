@@ -61,14 +61,14 @@ class Snapshot:
         # The next forward pass writes to buffers, so these go on the training stream.
         self._buffers = [(module, key, self._copy(buffer)) for module, key, buffer in _buffers(state)]
         weights = _weights(state)
-        self._frozen = [(weight, self._copy(weight)) for weight in weights if not _is_trained(weight)]
+        self._frozen = [(weight, self._copy(weight)) for weight in weights if not is_trained(weight)]
         with contextlib.ExitStack() as streams:
             devices = {weight.device for weight in weights if weight.is_cuda}
             for device in devices:
                 stream = torch.cuda.Stream(device)
                 stream.wait_stream(torch.cuda.current_stream(device))
                 streams.enter_context(torch.cuda.stream(stream))
-            self._weights = [(weight, self._copy(weight)) for weight in weights if _is_trained(weight)]
+            self._weights = [(weight, self._copy(weight)) for weight in weights if is_trained(weight)]
             self._optimizer_states = [self._copy(dict(state_of(each))) for each in state.tensors.optimizers]
             groups = state.tensors.groups()
             self._groups = [
@@ -76,6 +76,12 @@ class Snapshot:
             ]
             self._copying = [(device, torch.cuda.current_stream(device).record_event()) for device in devices]
         self._spare.clear()
+
+    @torch.no_grad()
+    def add(self, weights: Collection[Tensor]) -> None:
+        """Weights that are about to be trained for the first time, and so are still as they were."""
+        held = {weight for weight, _ in (*self._weights, *self._frozen)}
+        self._weights += [(weight, self._copy(weight)) for weight in weights if weight not in held]
 
     def _copy(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -131,7 +137,7 @@ class Snapshot:
             group.update({key: _restored(group.get(key), value) for key, value in saved.items()})
 
 
-def _is_trained(weight: Tensor) -> bool:
+def is_trained(weight: Tensor) -> bool:
     return weight.requires_grad or weight.grad is not None
 
 
@@ -178,7 +184,7 @@ def snapshot_bytes(state: ModelState) -> int:
         total += size(tensor for _, tensor in state_tensors(optimizer, {}))
         for group in () if state_of(optimizer) else optimizer.param_groups:
             moments = 2 if "betas" in group else bool(group.get("momentum")) + ("alpha" in group)
-            total += moments * size(filter(_is_trained, group["params"]))
+            total += moments * size(filter(is_trained, group["params"]))
     return total
 
 
