@@ -1,4 +1,4 @@
-"""Trains through three bad batches, then prints and draws what the guard knew at the last one.
+"""Lets a float16 run die of a rising learning rate, then prints and draws what the guard knew.
 
     python examples/incident.py [PICTURE]
 
@@ -16,30 +16,32 @@ import gradsan
 
 torch.manual_seed(0)
 digits = load_digits()
-images = torch.tensor(digits.images, dtype=torch.float32).unsqueeze(1) / 16
+images = torch.tensor(digits.data, dtype=torch.float32) / 16
 labels = torch.tensor(digits.target)
 
 model = nn.Sequential()
-model.add_module("stem", nn.Sequential(nn.Conv2d(1, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()))
-model.add_module("body", nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.ReLU(), nn.Flatten()))
-model.add_module("head", nn.Sequential(nn.Linear(16 * 64, 32), nn.ReLU(), nn.Linear(32, 10)))
-optimizer = gradsan.guard(torch.optim.AdamW(model.parameters()), model, max_norm="auto", skip_norm="auto")
+model.add_module("stem", nn.Sequential(nn.Linear(64, 64), nn.GELU()))
+model.add_module("body", nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU()))
+model.add_module("head", nn.Linear(64, 10))
+optimizer = gradsan.guard(torch.optim.SGD(model.parameters(), 0.05, 0.9), model, check_weights_every=10)
+scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.02 ** max(step - 200, 0))
+scaler = torch.amp.GradScaler("cpu", growth_interval=100)
 
-for step in range(1, 201):
-    batch = torch.randint(len(images), (64,))
-    inputs = images[batch]
-    if step == 90:
-        inputs[0, 0, 4, 4] = math.nan  # a corrupt pixel
-    loss = nn.functional.cross_entropy(model(inputs), labels[batch])
-    if step == 140:
-        loss = loss * 300  # a spike
-    optimizer.zero_grad()
-    loss.backward()
-    if step == 200:
-        model.body[0].weight.grad[3, 5, 1] = math.nan  # a faulty kernel
-    optimizer.watch(loss=loss)
-    optimizer.note(epoch=step * 64 // len(images))
-    optimizer.step()
-
-print(optimizer.incident)
-optimizer.incident.plot(sys.argv[1] if len(sys.argv) > 1 else "incident.png")
+try:
+    for step in range(1, 1001):
+        batch = torch.randint(len(images), (64,))
+        inputs = images[batch]
+        if step == 90:
+            inputs[0, 20] = math.nan  # a corrupt pixel, which costs one step
+        with torch.autocast("cpu", torch.float16):
+            loss = nn.functional.cross_entropy(model(inputs), labels[batch])
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        optimizer.watch(loss=loss)
+        optimizer.note(epoch=step * 64 // len(images))
+        scaler.step(optimizer)
+        scaler.update()
+        scheduler.step()
+except gradsan.NonFiniteError as error:
+    print(error.incident)
+    error.incident.plot(sys.argv[1] if len(sys.argv) > 1 else "incident.png")

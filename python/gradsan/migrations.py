@@ -14,6 +14,7 @@ from typing import Any
 from gradsan.diagnose.records import decode
 
 STATE_VERSION = 2
+INCIDENT_VERSION = 2
 PICKLE_VERSION = 2  # that of 0.2.0 has no number
 
 
@@ -44,6 +45,23 @@ def _state_from_1(state: Mapping[str, Any]) -> dict[str, Any]:
         "norm_count": max(updates, 0),
         "recent_spikes": field(int, "spike_streak"),
     }
+
+
+def upgrade_incident(stored: Mapping[str, Any]) -> dict[str, Any]:
+    version = decode(int, stored.get("version"), "its version")
+    if version not in (1, INCIDENT_VERSION):
+        raise ValueError(f"its format is version {version}, and this gradsan reads 1 to {INCIDENT_VERSION}")
+    upgraded = dict(stored)
+    if version == 1 and isinstance(history := stored.get("history"), list):
+        upgraded["history"] = [
+            upgrade_past_step(past) if isinstance(past, dict) else past for past in history
+        ]
+    return upgraded
+
+
+def upgrade_past_step(past: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 1 said of a step's action only whether it was a skip."""
+    return {"action": "skipped" if past.get("skipped") else "updated", **past}
 
 
 def upgrade_pickled_guard(state: Mapping[str, Any], stats_to_plain: Any) -> Mapping[str, Any]:
@@ -78,13 +96,13 @@ def _pickle_from_0_2(inner: Any, supervisor: tuple[Any, ...], stats_to_plain: An
             "gradients": stats_to_plain(report["stats"]),
             "whole_gradients": stats_to_plain(report["_pooled"]),
         },
-        "history": [
-            {
-                "step": past["counts"]["steps"],
-                **{n: past[n] for n in ("norm", "skipped", "max_norm", "skip_norm")},
-            }
-            for past in history
-        ],
+        "history": {
+            "latest": list(map(_past_step_from_0_2, history)),
+            "stretches": [],
+            "since_thinning": len(history),
+            "gradient_norms": {"steps": [], "norms": {}},
+            "weight_norms": {"steps": [], "norms": {}},
+        },
         "incident": incident and incident.to_dict(),
         "terms": {name: [total] for name, total in terms.state["_sums"].items()},
         "notes": notes,
@@ -94,6 +112,12 @@ def _pickle_from_0_2(inner: Any, supervisor: tuple[Any, ...], stats_to_plain: An
             for weight, (posinf, neginf) in excused.items()
         ],
     }
+
+
+def _past_step_from_0_2(verdict: Mapping[str, Any]) -> dict[str, Any]:
+    limits = {name: verdict[name] or None for name in ("max_norm", "skip_norm")}
+    same = {name: verdict[name] for name in ("norm", "skipped", "reason")}
+    return upgrade_past_step({"step": verdict["counts"]["steps"], **limits, **same})
 
 
 class _StandIn:

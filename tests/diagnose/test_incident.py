@@ -10,6 +10,7 @@ import os
 import pickle
 import random
 import sys
+from array import array
 from pathlib import Path
 
 import pytest
@@ -20,10 +21,12 @@ from torch import nn
 
 import gradsan
 from gradsan import Incident
-from gradsan.diagnose.incident import PastStep, TensorFigures, optimizer_settings
+from gradsan.diagnose.history import PastStep, Sample, TensorNorms
+from gradsan.diagnose.incident import TensorFigures, optimizer_settings
 from gradsan.diagnose.writer import IncidentWriter
 
 VERSION_1 = Path(__file__).with_name("incident_v1.json")  # never regenerate: users hold files like it
+VERSION_2 = Path(__file__).with_name("incident_v2.json")
 AWKWARD = "a$\\frac{$%s\n\x1b[2J"
 
 
@@ -37,7 +40,18 @@ def test_a_version_1_file_still_opens(incident):
     assert incident.gradients[1] == TensorFigures("head.weight", 8, 3, 1, 0, 2.5, 2.0)
     assert incident.history[1] == PastStep(2, 1.5, False, 1.0, math.inf)
     assert math.isnan(incident.terms["kl"]) and incident.faults_by_rank == [0, 2]
-    assert json.loads(VERSION_1.read_text()).items() <= incident.to_dict().items()
+    assert [past.action for past in incident.history] == ["updated", "updated", "skipped"]
+    stored, upgraded = json.loads(VERSION_1.read_text()), incident.to_dict()
+    for old, new in zip(stored.pop("history"), upgraded["history"], strict=True):
+        assert old.items() <= new.items()
+    assert (stored | {"version": 2}).items() <= upgraded.items()
+
+
+def test_a_version_2_file_opens_and_tells_what_grew():
+    incident = Incident.load(VERSION_2)
+    assert json.loads(VERSION_2.read_text()).items() <= incident.to_dict().items()
+    lines = [" ".join(line.split()) for line in str(incident).splitlines()]
+    assert "head.weight 2 50 2" in lines and "learning rate 0.3; lowest 0.1 at step 1" in lines
 
 
 def test_a_saved_incident_is_strict_json_and_comes_back_the_same(incident, tmp_path):
@@ -104,7 +118,7 @@ def test_a_file_saved_again_on_windows_opens(incident, tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"version": 1', '"version": 2', "version 2"),
+        ('"version": 1', '"version": 3', "version 3"),
         ('"step": 3,', '"step": 3', "not valid JSON.*line 5"),
         ('"gradsan-incident"', '"other"', "format"),
         ('"reason"', '"season"', "incident.reason is missing"),
@@ -141,11 +155,11 @@ JSON = st.recursive(
 
 
 @settings(max_examples=400)
-@given(st.integers(0, 10**6), JSON)
+@given(st.sampled_from([VERSION_1, VERSION_2]), st.integers(0, 10**6), JSON)
 def test_any_changed_field_is_refused_or_gives_an_incident_that_prints_and_saves(
-    tmp_path_factory, where, value
+    tmp_path_factory, file, where, value
 ):
-    stored, path = json.loads(VERSION_1.read_text()), tmp_path_factory.getbasetemp() / "fuzzed.json"
+    stored, path = json.loads(file.read_text()), tmp_path_factory.getbasetemp() / "fuzzed.json"
     fields = list(places(stored))
     holder, key = fields[where % len(fields)]
     holder[key] = value
@@ -218,7 +232,7 @@ def test_a_folder_that_cannot_be_written_warns_once(incident, tmp_path, monkeypa
 def test_the_picture_shows_norms_limits_skips_and_layers(incident, tmp_path):
     over_time, by_layer = incident.plot(tmp_path / "run.png").axes
     drawn = {line.get_label(): list(line.get_ydata()[:2]) for line in over_time.lines}
-    assert drawn["accepted"] == [0.5, 1.5] and drawn["clip above"] == [1.0, 1.0]
+    assert drawn["norm"] == [0.5, 1.5] and drawn["clip above"] == [1.0, 1.0]
     assert [segment[0][0] for segment in over_time.collections[0].get_segments()] == [3]
     assert [segment[1][0] for segment in by_layer.collections[0].get_segments()] == [0.25, 2.5]
     assert [label.get_text() for label in by_layer.get_yticklabels() if label.get_color() != "black"] == [
@@ -239,18 +253,21 @@ def test_among_many_layers_the_culprit_keeps_its_label(culprit):
 @pytest.mark.parametrize("norms", [[], [0.0], [math.nan, math.inf, -1.0], [5e-324, 1.7e308, 1e-90, 1e90]])
 def test_any_norms_and_names_can_be_drawn(norms):
     history = [
-        PastStep(step, norm, skipped, norm, norm)
+        PastStep(step, norm, skipped, norm, norm, lr=norm, terms={AWKWARD: norm, "_": -norm * skipped})
         for step, norm in enumerate(norms)
         for skipped in (False, True)
     ]
     gradients = [TensorFigures(AWKWARD, 1, 1, 0, 0, norm, norm) for norm in norms * 300]
     picture = io.BytesIO()
-    Incident(1, AWKWARD, gradients=gradients, history=history).plot().savefig(picture, dpi=30)
+    by_tensor = TensorNorms([Sample(step, [AWKWARD], array("d", [norm])) for step, norm in enumerate(norms)])
+    Incident(1, AWKWARD, gradients=gradients, history=history, weight_norms=by_tensor).plot().savefig(
+        picture, dpi=30
+    )
     assert picture.getvalue().startswith(b"\x89PNG")
 
 
 def test_without_matplotlib_plot_names_the_extra(incident, monkeypatch):
     monkeypatch.delitem(sys.modules, "gradsan.diagnose.plot", raising=False)
-    monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match="`plot` extra"):
         incident.plot()

@@ -4,7 +4,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from gradsan.diagnose.environment import environment
-from gradsan.diagnose.records import decode, encode, to_plain
+from gradsan.diagnose.history import GRADIENT, WEIGHT, PastStep, TensorNorms, Yardstick
+from gradsan.diagnose.records import decode, encode, json_text, to_plain
+from gradsan.migrations import INCIDENT_VERSION, upgrade_incident
 from gradsan.text import cell, printable, table
 
 if TYPE_CHECKING:
@@ -21,8 +23,10 @@ if TYPE_CHECKING:
     from gradsan.stats import Stats
 
 FORMAT = "gradsan-incident"
-FORMAT_VERSION = 1
 _PRINTED_ROWS = 10
+_PRINTED_GROWTHS = 5
+_TENSOR_NORMS = {"gradient_norms": GRADIENT, "weight_norms": WEIGHT}
+_SAVED_TENSORS = 100  # of each of those, which holds a file to a few hundred kB
 _MAX_FILE_BYTES = 64 * 10**6  # a tensor takes about 200 bytes, so this is room for some 300,000
 
 
@@ -53,24 +57,13 @@ class TensorFigures:
         return self.nan + self.posinf + self.neginf
 
 
-@dataclass(frozen=True)
-class PastStep:
-    """A step's gradient norm and the limits that it was held to; None where there was no limit."""
-
-    step: int
-    norm: float
-    skipped: bool = False
-    max_norm: float | None = None
-    skip_norm: float | None = None
-
-
 @dataclass(repr=False)
 class Incident:
     """The evidence of one bad step or stop. Safe to attach to a public bug report."""
 
     step: int
     reason: str
-    action: str = "skipped"  # or "repaired", "stopped"
+    action: str = "skipped"  # or "repaired", "rolled back", "resumed", "stopped"
     message: str = ""
     bad: list[str] = field(default_factory=list)
     norm: float | None = None
@@ -78,7 +71,7 @@ class Incident:
     broken: list[TensorFigures] = field(default_factory=list)  # non-finite weights, state and buffers
     terms: dict[str, float] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
-    history: list[PastStep] = field(default_factory=list)  # oldest first
+    history: list[PastStep] = field(default_factory=list)  # the latest steps, oldest first
     counts: dict[str, int] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
     optimizer: list[dict[str, Any]] = field(default_factory=list)  # one entry per parameter group
@@ -88,18 +81,28 @@ class Incident:
     time: str = field(default_factory=lambda: datetime.now(timezone.utc).isoformat(timespec="seconds"))
     environment: dict[str, str] = field(default_factory=environment)
     name: str | None = None  # of the guard
+    earlier_history: list[PastStep] = field(default_factory=list)  # the notable steps before `history`
+    gradient_norms: TensorNorms = field(default_factory=TensorNorms)
+    weight_norms: TensorNorms = field(default_factory=TensorNorms)
 
     def __post_init__(self) -> None:
         # A snapshot: holds on to none of the user's objects, and so can always be pickled.
         self.notes, self.options = to_plain(self.notes), to_plain(self.options)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__init__(**state)  # type: ignore[misc]  # an older pickle gets the defaults of newer fields
+
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON values; non-finite numbers are the strings "NaN", "Infinity" and "-Infinity"."""
-        return {"format": FORMAT, "version": FORMAT_VERSION, **encode(self)}
+        stored: dict[str, Any] = {"format": FORMAT, "version": INCIDENT_VERSION}
+        for name, value in ((each.name, getattr(self, each.name)) for each in fields(self)):
+            yardstick = _TENSOR_NORMS.get(name)
+            stored[name] = value.to_dict(_SAVED_TENSORS, yardstick) if yardstick else encode(value)
+        return stored
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON to `path`, which gets all of it or stays as it was."""
-        _write_atomically(Path(path), json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n")
+        _write_atomically(Path(path), json_text(self.to_dict()) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Incident":
@@ -110,10 +113,10 @@ class Incident:
             raise ValueError(f"{printable(path)} is not a readable gradsan incident: {error}") from None
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw the norm over time and by layer, and save the picture if given a path. Needs matplotlib."""
-        from gradsan.diagnose.plot import draw
+        """Draw the run and this step's gradients, and save the picture if given a path. Needs matplotlib."""
+        from gradsan.diagnose.plot import draw_incident
 
-        figure = draw(self)
+        figure = draw_incident(self)
         if path is not None:
             figure.savefig(path)
         return figure
@@ -136,6 +139,8 @@ class Incident:
             [f"Incident at {self.headline}", *map(printable, self.message.splitlines())],
             _tensor_table("broken tensor", self.broken),
             _tensor_table("bad gradient", offenders) or _tensor_table("largest gradient", largest),
+            _growth_table(self.weight_norms, WEIGHT),
+            _growth_table(self.gradient_norms, GRADIENT),
             [f"{label:<15}{text}" for label, text in self._facts() if text],
         ]
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
@@ -143,6 +148,7 @@ class Incident:
     def _facts(self) -> list[tuple[str, str]]:
         recent = [cell(past.norm) + " (skipped)" * past.skipped for past in self.history[-8:]]
         limits = self.history[-1] if self.history else PastStep(self.step, 0.0)
+        run = self.earlier_history + self.history
         faults = {f"rank {rank}": count for rank, count in enumerate(self.faults_by_rank) if count}
         return [
             ("bad", _first_few(self.bad)),
@@ -154,6 +160,8 @@ class Incident:
             ("clip above", "" if limits.max_norm is None else cell(limits.max_norm)),
             ("skip above", "" if limits.skip_norm is None else cell(limits.skip_norm)),
             ("recent norms", ", ".join(recent)),
+            ("learning rate", _course([(past.step, past.lr) for past in run])),
+            ("loss scale", _course([(past.step, past.loss_scale) for past in run])),
             ("counts", _pairs(self.counts)),
             ("guard", _pairs(self.options)),
             *(("optimizer", _pairs(group)) for group in self.optimizer[:_PRINTED_ROWS]),
@@ -194,11 +202,11 @@ def _read_json(path: Path) -> object:
 def incident_from_dict(stored: object) -> Incident:
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
         raise ValueError(f'it lacks "format": "{FORMAT}"')
-    version = decode(int, stored.get("version"), "its version")
-    if version != FORMAT_VERSION:
-        raise ValueError(f"its format is version {version}, and this gradsan reads version {FORMAT_VERSION}")
+    plain = upgrade_incident(stored)
+    norms = {n: TensorNorms.from_dict(plain.pop(n), f"incident.{n}") for n in _TENSOR_NORMS if n in plain}
     # The defaults of these two would describe the reader, not the run.
-    incident: Incident = decode(Incident, {"time": "", "environment": {}, **stored}, "incident")
+    incident: Incident = decode(Incident, {"time": "", "environment": {}, **plain}, "incident")
+    vars(incident).update(norms)
     return incident
 
 
@@ -229,6 +237,33 @@ def _tensor_table(title: str, tensors: list[TensorFigures]) -> list[str]:
     if len(tensors) > len(rows):
         lines.append(f"and {len(tensors) - len(rows):,} more")
     return lines
+
+
+def _growth_table(norms: TensorNorms, yardstick: Yardstick) -> list[str]:
+    if not (grown := norms.grown(yardstick)):
+        return []
+    kind, _, least = yardstick
+    part = "" if norms.shard_of_rank is None else f" (the part on rank {norms.shard_of_rank})"
+    header = (f"{kind} that grew most{part}", "usual norm", "latest", f"over {least:g}x since step")
+    lines = table(header, grown[:_PRINTED_GROWTHS])
+    if len(grown) > _PRINTED_GROWTHS:
+        first = min(grown, key=lambda growth: growth.since)
+        lines.append(
+            f"and {len(grown) - _PRINTED_GROWTHS:,} more; "
+            f"the first of all was {printable(first.name)}, at step {first.since:,}"
+        )
+    return lines
+
+
+def _course(points: list[tuple[int, float | None]]) -> str:
+    """The latest value, and the lowest and highest before it where those differ."""
+    known = [(value, step) for step, value in points if value is not None]
+    if not known:
+        return ""
+    latest = cell(known[-1][0])
+    ends = {"lowest": min(known), "highest": max(known)}
+    others = [f"{end} {cell(x)} at step {step:,}" for end, (x, step) in ends.items() if cell(x) != latest]
+    return "; ".join([latest, *others])
 
 
 def _first_few(items: list[Any]) -> str:

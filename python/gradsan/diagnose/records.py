@@ -2,17 +2,20 @@
 
 import dataclasses
 import functools
-import math
+import json
 import numbers
 import typing
 from collections.abc import Mapping
+from math import isfinite
 from typing import Any
 
 # Strict JSON has no such numbers, so they are stored as text that float() and JavaScript both read.
 _SPELLINGS = {"nan": "NaN", "inf": "Infinity", "-inf": "-Infinity"}
+_PLAIN = {type(None), bool, int, str}
 _MAX_DEPTH = 8  # also ends a list that contains itself
 
 _annotations = functools.cache(typing.get_type_hints)
+_compact = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 
 def to_plain(value: object, depth: int = 0) -> Any:
@@ -25,7 +28,7 @@ def to_plain(value: object, depth: int = 0) -> Any:
         return int(value)
     if isinstance(value, numbers.Real):
         number = float(value)
-        return number if math.isfinite(number) else _SPELLINGS[str(number)]
+        return number if isfinite(number) else _SPELLINGS[str(number)]
     if isinstance(value, Mapping) and depth < _MAX_DEPTH:
         return {str(to_plain(key, depth + 1)): to_plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, (list, tuple)) and depth < _MAX_DEPTH:
@@ -36,8 +39,24 @@ def to_plain(value: object, depth: int = 0) -> Any:
 def encode(value: object) -> Any:
     """Like `to_plain`, but opens dataclasses, alone or in lists."""
     if dataclasses.is_dataclass(value):
-        return {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        # A history has thousands of fields, and nearly all are plain already.
+        return {
+            name: item if type(item) in _PLAIN or (type(item) is float and isfinite(item)) else encode(item)
+            for name, item in vars(value).items()
+        }
     return [encode(item) for item in value] if isinstance(value, list) else to_plain(value)
+
+
+def json_text(value: object, indent: str = "") -> str:
+    """A line for each record or list of numbers. `json.dumps(indent=...)` is larger, and far slower."""
+    inner = indent + " "
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        lines = [inner + _compact(item) for item in value]
+        return "[\n" + ",\n".join(lines) + f"\n{indent}]"
+    if isinstance(value, dict) and value:
+        lines = [f"{inner}{_compact(key)}: {json_text(item, inner)}" for key, item in value.items()]
+        return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+    return _compact(value)
 
 
 def decode(kind: Any, value: Any, where: str) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradsan.compat.module_tables import buffer_table
 from gradsan.compat.modules import is_running_statistic, restore_tables, save_tables
-from gradsan.diagnose.incident import PastStep, incident_from_dict
+from gradsan.diagnose.incident import incident_from_dict
 from gradsan.guarding.options import Options
 from gradsan.guarding.state import saving
 from gradsan.guarding.state.buffer_copy import BufferCopy, shared_copies
@@ -32,7 +32,7 @@ def to_plain(runner: StepRunner) -> dict[str, Any]:
         "process_group": runner.ranks.process_group,
         "state": runner.save_state(),
         "last": saving.findings_to_plain(runner.last),
-        "history": list(map(asdict, runner.reporter.history.past_steps())),
+        "history": runner.reporter.history.to_plain(),
         "incident": incident and incident.to_dict(),
         "terms": runner.terms.values,
         "notes": runner.notes,
@@ -62,7 +62,7 @@ def from_plain(plain: Mapping[str, Any]) -> StepRunner:
 
     runner.load_state(plain["state"])
     runner.last = saving.findings_from_plain(plain["last"])
-    runner.reporter.history.extend(PastStep(**past) for past in plain["history"])
+    runner.reporter.history.load(plain["history"])
     runner.reporter.incident = plain["incident"] and incident_from_dict(plain["incident"])
     runner.terms.values, runner.notes = plain["terms"], plain["notes"]
     return runner

@@ -50,7 +50,7 @@ class StepRunner:
         self.device = None if options.wait else DeviceJudge(self.host, self.state, options, self.log)
         self.accumulator = Accumulator(self.host, self.state)
         self.recovery = Recovery(self.host, self.state, self.log) if options.rollback else None
-        self.reporter = Reporter(options, optimizers, self.log)
+        self.reporter = Reporter(options, optimizers, self.ranks, self.log)
         self.terms, self.notes = LossTerms(), dict[str, Any]()
         self.last = Findings()
         self._repair = (0.0, 0.0, 0.0) if options.on_nonfinite == "zero" else None

@@ -1,31 +1,147 @@
-"""The latest steps of a run, for its incidents."""
+"""The run so far, in bounded memory. Nothing here reads a GPU's memory.
 
+A clean step only joins a list. The work is done for many steps at once, or when someone asks.
+"""
+
+import bisect
+import itertools
+import math
+import os
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
 
-from gradsan import _native
-from gradsan.diagnose.incident import PastStep
+from gradsan.diagnose.history import PastStep, TensorNorms
+from gradsan.diagnose.records import decode, encode
 from gradsan.guarding.findings import Findings
+from gradsan.guarding.ranks import Ranks
+from gradsan.guarding.report.past_steps import Unread, candidates, most_crowded, notable, read, unread_of
+from gradsan.guarding.report.tensor_history import TensorHistory
 
-HISTORY_STEPS = 256
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+FORMAT, FORMAT_VERSION = "gradsan-history", 1
+LATEST_STEPS = 256  # kept one by one
+EARLIER_STEPS = 384  # picked from all the others
+_SHORT_RUN = 8192  # steps; until then there is room to pick from shorter stretches
+_BATCH = 16
 
 
 class History:
-    def __init__(self) -> None:
-        self._verdicts: deque[_native.Verdict] = deque(maxlen=HISTORY_STEPS)
+    """The latest steps one by one, the notable earlier ones, and each tensor's norm at intervals."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self.clear()
+
+    def clear(self) -> None:
+        self._new: list[Findings] = []
+        self._room = _BATCH  # in `_new`, so that no batch runs past a thinning
+        self._count = self._read_count = 0
+        self._unread: deque[Unread] = deque(maxlen=LATEST_STEPS)
+        self._latest: deque[PastStep] = deque(maxlen=LATEST_STEPS)  # as they were at `_read_count`
+        self._stretches: list[list[PastStep]] = []  # what is kept of each, oldest first
+        self._tensors = TensorHistory(self._ranks)
 
     def add(self, findings: Findings) -> None:
-        self._verdicts.append(findings.verdict)
+        self._new.append(findings)
+        if len(self._new) >= self._room:
+            self._take_new()
 
-    def past_steps(self) -> list[PastStep]:
-        return [
-            PastStep(past.step, past.norm, past.skipped, past.max_norm or None, past.skip_norm or None)
-            for past in self._verdicts
-        ]
+    def _take_new(self) -> None:
+        if not (new := self._new):
+            return
+        self._new, self._count = [], self._count + len(new)
+        self._room = _BATCH - self._count % _BATCH
+        self._unread.extend(map(unread_of, new))
+        self._tensors.add(new, self._count, ends_batch=self._room == _BATCH)
+        if not self._count % LATEST_STEPS:
+            self._thin()
 
-    def extend(self, steps: Iterable[PastStep]) -> None:
-        for past in steps:
-            verdict = _native.Verdict()
-            verdict.counts.steps, verdict.norm, verdict.skipped = past.step, past.norm, past.skipped
-            verdict.max_norm, verdict.skip_norm = past.max_norm or 0.0, past.skip_norm or 0.0
-            self._verdicts.append(verdict)
+    # What users read
+
+    @property
+    def steps(self) -> list[PastStep]:
+        """All that are kept, oldest first."""
+        return self.earlier_steps() + self.latest_steps()
+
+    @property
+    def gradient_norms(self) -> TensorNorms:
+        self._take_new()
+        return self._tensors.norms()[0]
+
+    @property
+    def weight_norms(self) -> TensorNorms:
+        self._take_new()
+        return self._tensors.norms()[1]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Strict JSON values; non-finite numbers are the strings "NaN", "Infinity" and "-Infinity"."""
+        return {
+            "format": FORMAT,
+            "version": FORMAT_VERSION,
+            "steps": encode(self.steps),
+            "gradient_norms": self.gradient_norms.to_dict(),
+            "weight_norms": self.weight_norms.to_dict(),
+        }
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw the run on one step axis, and save the picture if given a path. Needs matplotlib."""
+        from gradsan.diagnose.plot import draw_history
+
+        figure = draw_history(self.steps, self.gradient_norms, self.weight_norms)
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
+    def __repr__(self) -> str:
+        steps = self.steps
+        return f"<History: {len(steps)} steps kept{f', up to step {steps[-1].step}' if steps else ''}>"
+
+    # Steps
+
+    def latest_steps(self) -> list[PastStep]:
+        self._take_new()
+        start = max(len(self._unread) - (self._count - self._read_count), 0)
+        self._latest.extend(itertools.starmap(read, itertools.islice(self._unread, start, None)))
+        self._read_count = self._count
+        return list(self._latest)
+
+    def earlier_steps(self) -> list[PastStep]:
+        latest, kept = self.latest_steps(), list(itertools.chain.from_iterable(self._stretches))
+        return kept[: bisect.bisect_left(kept, latest[0].step, key=attrgetter("step"))] if latest else kept
+
+    def _thin(self) -> None:
+        unread = list(self._unread)
+        length = math.ceil(LATEST_STEPS / max(_SHORT_RUN // self._count, 1))
+        parts = (unread[start : start + length] for start in range(0, len(unread), length))
+        self._keep(notable([read(*part[place]) for place in candidates(part)]) for part in parts)
+
+    def _keep(self, new: Iterable[list[PastStep]]) -> None:
+        stretches = self._stretches
+        stretches += new
+        while sum(map(len, stretches)) > EARLIER_STEPS and len(stretches) > 2:
+            starts = [stretch[0].step for stretch in stretches]
+            index = most_crowded(starts, stretches[-1][-1].step)
+            stretches[index - 1 : index + 1] = [notable(stretches[index - 1] + stretches[index])]
+
+    # Copies
+
+    def to_plain(self) -> dict[str, Any]:
+        return {
+            "latest": encode(self.latest_steps()),
+            "stretches": encode(self._stretches),
+            "since_thinning": self._count % LATEST_STEPS,
+            "gradient_norms": self.gradient_norms.to_dict(),
+            "weight_norms": self.weight_norms.to_dict(),
+        }
+
+    def load(self, plain: Mapping[str, Any]) -> None:
+        self.clear()
+        self._latest += decode(list[PastStep], plain["latest"], "the history")
+        self._stretches = decode(list[list[PastStep]], plain["stretches"], "the history")
+        if unthinned := list(self._latest)[len(self._latest) - plain["since_thinning"] :]:
+            self._keep([notable(unthinned)])
+        self._tensors.load(*(TensorNorms.from_dict(plain[n], n) for n in ("gradient_norms", "weight_norms")))

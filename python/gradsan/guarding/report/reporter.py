@@ -9,23 +9,29 @@ from gradsan.diagnose.incident import Incident, TensorFigures, optimizer_setting
 from gradsan.diagnose.writer import IncidentWriter
 from gradsan.guarding.findings import Counts, Findings
 from gradsan.guarding.options import Options
+from gradsan.guarding.ranks import Ranks
 from gradsan.guarding.report import messages
 from gradsan.guarding.report.alarms import Alarms
 from gradsan.guarding.report.history import History
 from gradsan.guarding.report.log import GuardLog
+from gradsan.guarding.report.past_steps import action_of
 from gradsan.guarding.report.step_report import NonFiniteError
 
 
 class Reporter:
-    def __init__(self, options: Options, optimizers: Sequence[Optimizer], log: GuardLog) -> None:
+    def __init__(
+        self, options: Options, optimizers: Sequence[Optimizer], ranks: Ranks, log: GuardLog
+    ) -> None:
         self._options, self._optimizers, self._log = options, optimizers, log
         self._writer = None if options.incident_dir is None else IncidentWriter(options.incident_dir)
         self.incident: Incident | None = None  # the latest
+        self.history = History(ranks)
         self.start_over()
 
     def start_over(self) -> None:
         """After the step count has jumped."""
-        self.history, self.alarms = History(), Alarms(self._options, self._log)
+        self.history.clear()
+        self.alarms = Alarms(self._options, self._log)
         self._log.start_over()
 
     def report(self, findings: Findings) -> NonFiniteError | None:
@@ -41,7 +47,6 @@ class Reporter:
             findings.damage,
             findings.rollback,
         )
-        stops = verdict.stop is not None and (rollback is None or rollback.kind == "given up")
         is_fault = any(
             (verdict.stop, verdict.skipped, verdict.repaired, verdict.dropped, findings.restored, rollback)
         )
@@ -51,15 +56,10 @@ class Reporter:
         gradients = _unscaled_gradients(evidence) if is_fault else []
         reason = verdict.reason or evidence.verdict.reason or ("gradient" if verdict.repaired else "buffer")
         reason = damage.cause if damage else "divergence" if rollback and not verdict.stop else reason
-        action = (
-            "stopped"
-            if stops
-            else rollback.kind
-            if rollback
-            else "skipped"
-            if verdict.skipped
-            else "repaired"
-        )
+        action = action_of(verdict, rollback)
+        stops = action == "stopped"
+        if action in ("updated", "clipped"):  # the update went ahead, after a buffer or a pass was taken back
+            action = "repaired"
 
         where = f"step {verdict.step}{messages.notes(findings.notes)}"
         story = self._story(findings, evidence, gradients)
@@ -136,7 +136,7 @@ class Reporter:
             broken=[*broken, *findings.suspects, *findings.packed],
             terms={name: term.sum for name, term in evidence.terms.items()},
             notes=dict(evidence.notes),
-            history=self.history.past_steps(),
+            history=self.history.latest_steps(),
             counts=asdict(Counts.of(verdict.counts)),
             options=self._options.shareable(),
             optimizer=optimizer_settings(self._optimizers),
@@ -144,6 +144,9 @@ class Reporter:
             source_ranks=list(blame.sources),
             faults_by_rank=list(blame.faults),
             name=self._log.name,
+            earlier_history=self.history.earlier_steps(),
+            gradient_norms=self.history.gradient_norms,
+            weight_norms=self.history.weight_norms,
         )
 
 
