@@ -24,22 +24,34 @@ class Accumulator:
         self._host, self._state = host, state
         self._copy = GradientCopy(state.tensors)
         self._scaler: GradScaler | None = None  # that of the latest step
-        self._has_stepped = False
+        self._knows_scaler = False
         self._begin()
 
     def _begin(self) -> None:
         self.passes = 0
+        self.watched: set[str] = set()  # the names of these passes' loss terms
         self._dropped: list[tuple[int, Findings]] = []
         self._kept_terms = LossTerms()
         self._kept_norm = 0.0
         self._kept_is_reduced = True  # whether DDP has averaged the gradients that were copied
         self._unseen: list[int] = []  # passes whose gradients FSDP still holds elsewhere
-        self._is_lost = False  # to an overflow that was kept
+
+    def expect_scaler(self, scaler: GradScaler | None) -> None:
+        """Each step tells it. A trainer can do so before the first."""
+        self._scaler, self._knows_scaler = scaler, True
+
+    def _may_be_scaled(self) -> bool:
+        return self._scaler is not None if self._knows_scaler else is_any_scaler_in_use()
+
+    @property
+    def last_fault(self) -> str | None:
+        """Why the latest pass that was taken back was."""
+        return self._dropped[-1][1].verdict.reason if self._dropped else None
 
     def close(self, findings: Findings, terms: LossTerms) -> None:
         """Hands the window to its step. `terms` gets back those of the passes that were kept."""
         if not findings.given_up:  # skip() does not go through the scaler
-            self._scaler, self._has_stepped = findings.scaling.scaler, True
+            self.expect_scaler(findings.scaling.scaler)
         if self.passes:
             findings.passes, findings.dropped = self.passes, self._dropped
             terms.values = self._kept_terms.extended(terms).values
@@ -57,6 +69,7 @@ class Accumulator:
         """Takes the terms that were watched since the last pass.
 
         `keeps_overflows` leaves a routine overflow to cost its whole step, as it does without a guard.
+        An overflow is routine if the pass's loss is finite on all ranks.
         """
         ranks, buffers = self._host.ranks, self._state.buffers
         ranks.refuse_joined("accumulate()")
@@ -71,18 +84,18 @@ class Accumulator:
         findings = Findings(terms=LossTerms(own_terms.values).take(), notes=dict(notes))
         verdict, norm = self._verdict_on(findings)
         self.passes += 1
+        self.watched.update(own_terms.values)
 
-        may_be_scaled = self._scaler is not None if self._has_stepped else is_any_scaler_in_use()
-        self._is_lost |= keeps_overflows and may_be_scaled and verdict.reason == "gradient"
-        if verdict.skipped and not self._is_lost:
+        if keeps_overflows and verdict.reason == "gradient" and self._may_be_scaled():
+            verdict = _native.Verdict()  # its Inf is copied too, so that no later take-back can hide it
+        if verdict.skipped:
             self._take_back(findings)
             return False
         self._kept_terms = self._kept_terms.extended(own_terms)
-        if not self._is_lost:
-            self._kept_norm, self._kept_is_reduced = norm, ranks.are_gradients_reduced()
-            self._unseen = [] if self._copy.save() else [*self._unseen, self.passes]
-            if not buffers.have_turned_bad(findings.buffers):  # or the step will mend and name them
-                buffers.settle(findings.buffers, verdict, audit=False)
+        self._kept_norm, self._kept_is_reduced = norm, ranks.are_gradients_reduced()
+        self._unseen = [] if self._copy.save() else [*self._unseen, self.passes]
+        if not buffers.have_turned_bad(findings.buffers):  # or the step will mend and name them
+            buffers.settle(findings.buffers, verdict, audit=False)
         return True
 
     def _verdict_on(self, findings: Findings) -> tuple[_native.Verdict, float]:
@@ -100,7 +113,7 @@ class Accumulator:
                 totals.norm /= math.sqrt(topology.team.size)
 
         norm = totals.norm
-        knows_scale = self._has_stepped or not is_any_scaler_in_use()
+        knows_scale = self._knows_scaler or not self._may_be_scaled()
         totals.norm = max(norm - self._kept_norm, 0.0) if knows_scale else 0.0  # the least that it has added
         if not totals.nonfinite:
             totals.terms = "unwatched"  # a loss that alone is non-finite has harmed nothing
