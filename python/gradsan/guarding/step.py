@@ -215,7 +215,8 @@ class StepRunner:
             with contextlib.suppress(Exception):  # the closure's error is the one to tell, whatever it broke
                 self._drop_failed_pass(error)
             raise
-        if watches and isinstance(loss, Tensor | float) and "loss" not in self.terms.values:
+        is_watched = "loss" in self.terms.values or "loss" in self.accumulator.watched
+        if watches and isinstance(loss, Tensor | float) and not is_watched:
             self.watch({"loss": loss})
         return loss
 
