@@ -7,8 +7,10 @@ import pickle
 
 import pytest
 import torch
+from lightning.pytorch.loggers import TensorBoardLogger
 from samples import run_python
 from tiny_task import FAULTS, Net, assert_same, batches, logged, plain_loop
+from trainer_runs import Lightning, Module, lightning_trainer, loader
 
 import gradsan
 
@@ -42,10 +44,10 @@ def test_one_non_finite_loss_among_finite_ones_costs_nothing_if_the_gradient_is_
 
 
 @pytest.mark.parametrize("fault", [*FAULTS, "loss"])
-def test_a_bad_batch_costs_its_step_and_nothing_else(trainer, tmp_path, fault, caplog):
+def test_without_accumulate_a_bad_batch_costs_its_step_and_nothing_else(trainer, tmp_path, fault, caplog):
     data, callback = (
         batches(12, dict.fromkeys([6, 7, 8] if fault == "loss" else [6], fault)),
-        trainer.GuardCallback(),
+        trainer.GuardCallback(accumulate=False),
     )
     run = trainer.train(tmp_path, data, callback, accumulate=3)
 
@@ -190,10 +192,11 @@ def test_a_callback_serves_one_run_after_another_and_pickles_in_between(trainer,
     assert (callback.guard.counts.steps, callback.guard.counts.skipped) == (2, 0)
 
 
-def test_explain_names_the_line_once_and_leaves_the_run_alone(trainer, tmp_path, caplog):
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_explain_names_the_line_once_and_leaves_the_run_alone(trainer, tmp_path, caplog, accumulate):
     data = batches(12, {3: "spike", 5: "gradient", 8: "input"})
-    quiet = trainer.train(tmp_path, data, trainer.GuardCallback(), Net(dropout=0.2), accumulate=2)
-    callback = trainer.GuardCallback(explain=True)
+    quiet, callback = (trainer.GuardCallback(explain, accumulate=accumulate) for explain in (False, True))
+    quiet = trainer.train(tmp_path, data, quiet, Net(dropout=0.2), accumulate=2)
     explained = trainer.train(tmp_path, data, callback, Net(dropout=0.2), accumulate=2)
 
     lines, first = inspect.getsourcelines(Net.forward)
@@ -201,7 +204,7 @@ def test_explain_names_the_line_once_and_leaves_the_run_alone(trainer, tmp_path,
     assert (origin.phase, origin.cause) == ("backward", "math")
     assert ".sqrt()" in lines[origin.lineno - first]
     assert [text for text in logged(caplog) if "replayed" in text] == [
-        f"step 3, batch 2 of 2, replayed:\n{origin}"
+        f"step 3, epoch 0, batch 5, every row, replayed:\n{origin}"
     ]
     assert_same(explained.model, quiet.model)
     assert repr(explained.logs) == repr(quiet.logs)  # which may hold NaN
@@ -228,6 +231,82 @@ def test_explain_replays_in_the_trainers_precision(trainer, tmp_path):
     assert (callback.origin.module, callback.origin.cause) == (f"{trainer.prefix}fc", "precision")
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_explain_names_the_batch_and_its_rows_and_keeps_it_out_of_incidents(
+    trainer, tmp_path, caplog, accumulate
+):
+    class SpoiledLater(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += index == 2
+            batch = dict(super().__getitem__(index))
+            if index == 2 and self.reads == 2:
+                batch["x"] = spoiled
+            return batch
+
+    data = SpoiledLater(batches(4))
+    spoiled = batches(4)[2]["x"].index_fill(0, torch.tensor([1, 6]), math.nan)
+    spoiled[3, 3] = 0.271828
+    callback = trainer.GuardCallback(explain=True, incident_dir=tmp_path / "incidents")
+    epochs = {"max_epochs" if trainer.prefix else "num_train_epochs": 2}
+    trainer.train(tmp_path, data, callback, accumulate=accumulate, extra=epochs)
+
+    step = 7 if accumulate == 1 else 4
+    assert f"step {step}, epoch 1, batch 2, rows 1, 6, replayed:\n{callback.origin}" in logged(caplog)
+    assert callback.rows == [1, 6]
+    torch.testing.assert_close(callback.batch, batches(4)[2] | {"x": spoiled}, equal_nan=True)
+    assert callback.guard.incident.notes == {"epoch": 1, "batch": 2}
+    [incident] = (tmp_path / "incidents").iterdir()
+    assert "0.27182" not in incident.read_text()
+
+
+def test_after_a_resume_batches_keep_their_numbers(trainer, tmp_path):
+    data, callback = batches(6, {4: "input"}), trainer.GuardCallback()
+    trainer.train(tmp_path, data, save_every=3)
+    trainer.train(tmp_path, data, callback, resume_at=3)
+    assert callback.guard.incident.notes == {"epoch": 0, "batch": 4}
+
+
+def test_a_batch_without_common_rows_is_still_explained(trainer, tmp_path, caplog):
+    data, callback = batches(2, {1: "input"}), trainer.GuardCallback(explain=True)
+    model = Net()
+    model.register_forward_hook(lambda module, inputs, output: {"loss": output["loss"].sum()})
+    data[1]["offset"] = torch.zeros(3)
+    trainer.train(tmp_path, data, callback, model)
+    assert (callback.origin.phase, callback.rows) == ("input", None)
+    assert "differ in their number of rows" in logged(caplog)[-1]
+
+
+class Picky(Net):
+    def forward(self, x, labels, weight, offset, radicand):
+        spread = self.fc(x).abs() * (x[:, :1] + 10).sqrt()
+        return {"loss": -torch.distributions.Normal(0.0, spread + 1).log_prob(labels[:, :1]).mean()}
+
+
+def test_a_forward_pass_that_raises_on_a_nan_is_explained_and_still_raises(trainer, tmp_path, caplog):
+    data, callback = batches(4), trainer.GuardCallback(explain=True)
+    data[2]["x"][5, 0] = -11
+    with pytest.raises(ValueError, match="Expected parameter scale"):
+        trainer.train(tmp_path, data, callback, Picky())
+
+    source, place = logged(caplog)
+    assert "aten.sqrt" in source
+    assert place.startswith("step 3, epoch 0, batch 2, row 5, raised in the replay: ValueError")
+    assert (callback.rows, callback.batch["x"][5, 0]) == ([5], -11)
+
+
+def test_running_out_of_memory_is_not_replayed(trainer, tmp_path, caplog):
+    def fail(module, inputs):
+        raise torch.OutOfMemoryError
+
+    model = Net()
+    model.fc.register_forward_pre_hook(fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        trainer.train(tmp_path, batches(1), trainer.GuardCallback(explain=True), model)
+    assert logged(caplog) == []
+
+
 def test_a_replay_that_fails_does_not_stop_the_run(trainer, tmp_path, caplog):
     calls = iter(range(3))
 
@@ -238,7 +317,7 @@ def test_a_replay_that_fails_does_not_stop_the_run(trainer, tmp_path, caplog):
     model, callback = Net(), trainer.GuardCallback(explain=True)
     model.fc.register_forward_pre_hook(fail_in_the_replay)
     trainer.train(tmp_path, batches(2, {0: "loss"}), callback, model)
-    assert "step 1 could not be replayed: MemoryError('no room')" in logged(caplog)
+    assert logged(caplog)[-1].endswith("raised in the replay: MemoryError('no room')")
     assert (callback.guard.counts.steps, callback.guard.counts.skipped) == (2, 1)
 
 
@@ -248,6 +327,8 @@ def test_a_replay_that_fails_does_not_stop_the_run(trainer, tmp_path, caplog):
         ({"max_nrom": 1}, TypeError, "max_nrom"),
         ({"patience": 0}, ValueError, "patience"),
         ({"skip_norm": math.nan}, ValueError, "skip_norm"),
+        ({"accumulate": 8}, ValueError, "accumulate"),
+        ({"per_tensor": "yes"}, ValueError, "per_tensor"),
         ({"explain": "raise"}, ValueError, "explain"),
         ({"explain": True, "wait": False}, ValueError, "before the weights move"),
     ],
@@ -255,6 +336,35 @@ def test_a_replay_that_fails_does_not_stop_the_run(trainer, tmp_path, caplog):
 def test_a_bad_option_is_refused_when_the_callback_is_made(trainer, options, error, cause):
     with pytest.raises(error, match=cause):
         trainer.GuardCallback(**options)
+
+
+@pytest.mark.parametrize("per_tensor", [False, True])
+def test_each_layers_norm_is_logged_on_request(trainer, tmp_path, per_tensor):
+    run = trainer.train(tmp_path, batches(1), trainer.GuardCallback(per_tensor=per_tensor))
+    found = {name: norm for name, norm in run.logs[0].items() if name.startswith("gradsan/norm/")}
+    assert found == pytest.approx(first_norms(f"gradsan/norm/{trainer.prefix}") if per_tensor else {}, 1e-5)
+
+
+def first_norms(prefix):
+    model = plain_loop(batches(1))[0]
+    return {prefix + name: math.hypot(*weight.grad.flatten()) for name, weight in model.named_parameters()}
+
+
+def test_each_layers_norm_reaches_a_tensorboard_event_file(trainer, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    callback = trainer.GuardCallback(per_tensor=True)
+    if trainer is Lightning:
+        fitting = lightning_trainer(callback, logger=TensorBoardLogger(tmp_path))
+        fitting.fit(Module(Net()), loader(batches(3)))
+    else:
+        trainer.train(tmp_path, batches(3), callback, extra={"report_to": ["tensorboard"]})
+
+    [path] = tmp_path.rglob("events.out.*")
+    written = events.EventAccumulator(str(path)).Reload()
+    prefix = "gradsan/norm/net." if trainer is Lightning else "train/gradsan/norm/"
+    for tag, norm in first_norms(prefix).items():
+        first, _, _ = written.Scalars(tag)
+        assert first.value == pytest.approx(norm, 1e-5)
 
 
 def test_importing_gradsan_loads_no_trainer():

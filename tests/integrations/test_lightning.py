@@ -6,7 +6,11 @@ import pytest
 import pytorch_lightning
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import LearningRateMonitor, StochasticWeightAveraging
+from lightning.pytorch.callbacks import (
+    GradientAccumulationScheduler,
+    LearningRateMonitor,
+    StochasticWeightAveraging,
+)
 from lightning.pytorch.plugins import DeepSpeedPrecision, MixedPrecision
 from lightning.pytorch.tuner import Tuner
 from tiny_task import Net, assert_same, batches, logged, optimizer_and_scheduler, plain_loop
@@ -133,6 +137,31 @@ def test_a_training_step_may_return_none(scaled):
     assert callback.guard.counts.skipped == 1
 
 
+def test_a_step_that_lightning_leaves_out_leaves_no_pass_behind():
+    class Choosy(Module):
+        def training_step(self, batch, index):
+            return None if index in self.left_out else super().training_step(batch)
+
+    bare, guarded = Choosy(Net()), Choosy(Net())
+    bare.left_out, guarded.left_out = {1, 2}, {1}  # under a scaler, no loss in the last batch means no step
+    for module, callback in ((bare, None), (guarded, GuardCallback())):
+        plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=4.0))
+        fit(module, batches(6, {2: "input"}), callback, accumulate_grad_batches=2, plugins=plugin)
+    assert_same(guarded, bare, buffers=False)
+
+
+def test_auto_follows_a_schedule_of_accumulation_whose_changes_do_not_move_the_loss():
+    class Constant(Module):
+        def training_step(self, batch):
+            loss = super().training_step(batch)
+            return loss - loss.detach() + 3
+
+    callback, schedule = GuardCallback(), GradientAccumulationScheduler({0: 1, 1: 4})
+    fit(Constant(Net()), batches(4, {1: "input"}), callback, schedule, max_epochs=2)
+    assert (callback.guard.counts.skipped, callback.guard.counts.dropped) == (1, 1)
+    assert callback.guard.last._findings.terms["loss"].mean == 3
+
+
 def test_the_module_can_watch_terms_of_its_own_and_a_replay_does_not_repeat_them(caplog):
     callback = GuardCallback(explain=True)
 
@@ -204,7 +233,7 @@ def test_a_compiled_module_is_guarded_and_explained(kind):
 
 def test_the_callback_serves_the_package_pytorch_lightning_too():
     class Other(pytorch_lightning.LightningModule):
-        fused = False
+        fused, optimize = False, staticmethod(optimizer_and_scheduler)
         training_step, configure_optimizers = Module.training_step, Module.configure_optimizers
 
     data, module = batches(4, {1: "input"}), Other()
@@ -237,6 +266,7 @@ class Drawing(Module):
         (Optimizing(torch.optim.LBFGS), {}, {}, "between calls of its closure"),
         (Optimizing(lambda weights: gradsan.guard(torch.optim.SGD(weights))), {}, {}, "guarded already"),
         (Module(Net()), {"wait": False}, {}, "needs a fused optimizer"),
+        (Manual(), {"accumulate": True}, {}, "needs automatic optimization"),
         (Drawing(Net()), {"explain": True}, {}, "dataloader_iter"),
     ],
 )

@@ -9,12 +9,15 @@ import torch.distributed as dist
 import transformers
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, PartialState
+from diverging_task import SOUND_LOSS, STEPS, Regressor, held_out_loss, regression, rising_rate
 from launcher import on_ranks
 from lightning.pytorch.strategies import ModelParallelStrategy
 from tiny_task import FAULTS, Net, assert_same, batches, optimizer_and_scheduler, plain_loop
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, fully_shard
 from trainer_runs import (
+    OVERFLOWING_SCALE,
     Module,
     Transformers,
     TwoOptimizers,
@@ -64,13 +67,81 @@ def test_a_healthy_run_ends_bit_for_bit_where_the_unguarded_one_does(trainer, tm
 @pytest.mark.parametrize("fault", FAULTS[:2])
 @on_ranks(2)
 def test_a_fault_on_one_rank_is_skipped_by_both_and_explained_by_that_one(trainer, tmp_path, fault):
-    data, callback = batches(12, {5: fault}), trainer.GuardCallback(explain=True)
+    data, callback = batches(12, {5: fault}), trainer.GuardCallback(explain=True, accumulate=False)
     run = train(trainer, tmp_path, data, callback, accumulate=2, clip=0.5)
 
     norms = assert_like_one_process(run.model, data, {1}, per_step=4, clip=0.5)
     assert callback.guard.last.norm == pytest.approx(norms[-1], 1e-5)
     assert (callback.guard.counts.steps, callback.guard.counts.skipped) == (3, 1)
     assert callback.origin.found == (dist.get_rank() == 1)
+
+
+def on_two_ranks_without(data, unseen, sharded=False):
+    """A plain loop with three passes to a step. Under DDP, each step's gradients are averaged once."""
+    model = Net()
+    if sharded:
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    optimizer, scheduler = optimizer_and_scheduler(model)
+    for index, batch in enumerate(data[dist.get_rank() :: 2]):
+        if index not in unseen:
+            (model(**batch)["loss"] / 3).backward()
+        if index % 3 == 2:
+            for parameter in () if sharded else model.parameters():
+                dist.all_reduce(parameter.grad.div_(2))
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+    return model
+
+
+SCATTERED = {1: "input", 8: "spike", 17: "gradient"}  # a step's first, middle and last pass
+SCATTERED_PASSES = {0, 4, 8}
+
+
+@on_ranks(2)
+def test_under_ddp_only_the_bad_passes_are_lost_and_their_rank_explains(trainer, tmp_path):
+    data, callback = batches(24, SCATTERED), trainer.GuardCallback(explain=True)
+    run = train(trainer, tmp_path, data, callback, accumulate=3)
+    assert_same(run.model, on_two_ranks_without(data, SCATTERED_PASSES), buffers=False)
+    assert (callback.guard.counts.dropped, callback.guard.counts.skipped) == (3, 0)
+    assert callback.rows == ([0] if dist.get_rank() else None)
+
+
+@on_ranks(2)
+def test_under_a_scaler_one_ranks_nan_loss_is_taken_back_and_its_overflow_costs_the_step(trainer, tmp_path):
+    def run(faults):
+        data, callback = batches(18, faults), trainer.GuardCallback()
+        for index, batch in enumerate(data):
+            batch["weight"] = torch.tensor(1e3 if index == 7 else 1e-3)  # rank 1 overflows, in step 2
+        train(trainer, tmp_path, data, callback, accumulate=3, precision="float16")
+        counts = callback.guard.counts
+        return counts.overflows, counts.dropped, counts.skipped, callback.guard.last._verdict.loss_scale
+
+    assert run({}) == (1, 0, 0, OVERFLOWING_SCALE / 2)
+    assert run({3: "input", 10: "input"}) == (1, 2, 0, OVERFLOWING_SCALE / 2)
+
+
+@on_ranks(2)
+def test_auto_is_off_on_all_ranks_if_one_is_short_of_memory(trainer, tmp_path):
+    callback = trainer.GuardCallback()
+    with patch("gradsan.integrations.memory.free_host_bytes", lambda: 1000 if dist.get_rank() else 1e12):
+        train(trainer, tmp_path, batches(8, {0: "input"}), callback, accumulate=2)
+    assert (callback.guard.counts.dropped, callback.guard.counts.skipped) == (0, 1)
+
+
+@on_ranks(2)
+def test_both_ranks_roll_back_together_and_resume_under_the_limit(trainer, tmp_path):
+    data, whole, resumed = regression(2 * STEPS), *(trainer.GuardCallback(rollback=True) for _ in "ab")
+    options = {"optimize": rising_rate, "log_every": 50}
+    run = train(trainer, tmp_path, data, whole, Regressor(), save_every=STEPS - 20, **options)
+    again = train(trainer, tmp_path, data, resumed, Regressor(), resume_at=STEPS - 20, **options)
+
+    assert held_out_loss(run.model) < SOUND_LOSS
+    assert resumed.guard.counts.rollbacks == whole.guard.counts.rollbacks > 0
+    assert_same(again.model, run.model)
+    of_rank_0 = run.model.out.weight.detach().clone()
+    dist.broadcast(of_rank_0, 0)
+    assert torch.equal(run.model.out.weight, of_rank_0)
 
 
 @on_ranks(2)
@@ -125,10 +196,10 @@ class Sharded(Module):
         fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
 
-def fit_sharded(data, callback):
+def fit_sharded(data, callback, **options):
     module, strategy = Sharded(Net()), ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
     with as_launched():
-        trainer = lightning_trainer(callback, strategy=strategy, devices=2, gradient_clip_val=0.5)
+        trainer = lightning_trainer(callback, strategy=strategy, devices=2, **options)
         trainer.fit(module, loader_of_this_rank(data))
     return module.net
 
@@ -136,7 +207,16 @@ def fit_sharded(data, callback):
 @on_ranks(2)
 def test_lightnings_fsdp2_is_clipped_by_the_global_norm_and_skips_together():
     data = batches(8, {3: "gradient"})
-    assert_like_one_process(gathered(fit_sharded(data, GuardCallback())), data, {1}, clip=0.5)
+    assert_like_one_process(
+        gathered(fit_sharded(data, GuardCallback(), gradient_clip_val=0.5)), data, {1}, clip=0.5
+    )
+
+
+@on_ranks(2)
+def test_under_lightnings_fsdp2_only_the_bad_passes_are_lost():
+    data = batches(24, SCATTERED)
+    model = fit_sharded(data, GuardCallback(), accumulate_grad_batches=3)
+    assert_same(gathered(model), gathered(on_two_ranks_without(data, SCATTERED_PASSES, sharded=True)))
 
 
 @on_ranks(2)
@@ -203,3 +283,18 @@ def test_the_transformers_trainer_under_fsdp_clips_and_skips_together(tmp_path, 
     norms = assert_like_one_process(gathered(trainer.model), data, {1}, per_step=4, clip=0.5)
     assert callback.guard.last.norm == pytest.approx(norms[-1], 1e-5)
     assert callback.guard.incident.bad == ["out.bias"]
+
+
+@pytest.mark.parametrize(("accumulate", "syncs"), [(True, False), ("auto", True)])
+@on_ranks(2)
+def test_the_transformers_trainer_under_fsdp2_loses_only_the_bad_passes(tmp_path, accumulate, syncs):
+    data, callback = batches(24, SCATTERED), Transformers.GuardCallback(accumulate=accumulate)
+    config = {"version": 2, "auto_wrap_policy": "NO_WRAP", "sync_module_states": False}
+    options = {"ddp_backend": "gloo", "gradient_accumulation_steps": 3, "max_grad_norm": 0}
+    options["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": syncs}}
+    with fsdp_on_the_cpu():
+        arguments = training_arguments(tmp_path, fsdp=True, fsdp_config=config, **options)
+        trainer = OwnOptimizer(Net(), arguments, only, data, callbacks=[callback])
+        trainer.train()
+        assert trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False) == syncs
+    assert_same(gathered(trainer.model), gathered(on_two_ranks_without(data, SCATTERED_PASSES, sharded=True)))

@@ -46,16 +46,20 @@ def optimizer_and_scheduler(model, fused=False):
     return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
 
 
-def plain_loop(data, leave_out=(), accumulate=1, clip=None):
-    """Trains without gradsan, and never runs the steps (from 0) in `leave_out`. Gives the model and norms."""
+def plain_loop(data, leave_out=(), accumulate=1, clip=None, unseen=()):
+    """Trains without gradsan, and gives the model and norms.
+
+    It never runs the steps in `leave_out`, nor the batches in `unseen`. Both count from 0.
+    """
     model = Net()
     optimizer, scheduler = optimizer_and_scheduler(model)
     norms = []
     for step, start in enumerate(range(0, len(data), accumulate)):
         optimizer.zero_grad()
         if step not in leave_out:
-            for batch in data[start : start + accumulate]:
-                (model(**batch)["loss"] / accumulate).backward()
+            for index, batch in enumerate(data[start : start + accumulate], start):
+                if index not in unseen:
+                    (model(**batch)["loss"] / accumulate).backward()
             norms.append(math.hypot(*(value for p in model.parameters() for value in p.grad.flatten())))
             for parameter in model.parameters() if clip and norms[-1] > clip else ():
                 parameter.grad *= clip / norms[-1]

@@ -39,6 +39,7 @@ class Setup:
     log_every: int = 1
     save_every: int | None = None
     resume_at: int | None = None
+    optimize: object = optimizer_and_scheduler
     before_step: object = None  # called with the model, from the trainer's hook before each optimizer step
     extra: dict = dataclasses.field(default_factory=dict)  # for the trainer
 
@@ -81,9 +82,9 @@ def only(items):
 
 
 class Module(lightning.LightningModule):
-    def __init__(self, net, fused=False, before_step=None):
+    def __init__(self, net, fused=False, before_step=None, optimize=optimizer_and_scheduler):
         super().__init__()
-        self.net, self.fused, self.before_step = net, fused, before_step
+        self.net, self.fused, self.before_step, self.optimize = net, fused, before_step, optimize
 
     def training_step(self, batch):
         loss = self.net(labels=batch.pop("labels"), **batch)["loss"]
@@ -95,7 +96,7 @@ class Module(lightning.LightningModule):
             self.before_step(self.net)
 
     def configure_optimizers(self):
-        optimizer, scheduler = optimizer_and_scheduler(self.net, self.fused)
+        optimizer, scheduler = self.optimize(self.net, self.fused)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
@@ -166,9 +167,10 @@ class Lightning:
         )
         data, checkpoint = setup.data, None
         if setup.resume_at:  # Lightning starts the loader over, and goes on counting
-            used, checkpoint = setup.resume_at * trainer.world_size, f"step={setup.resume_at}.ckpt"
+            used = setup.resume_at * trainer.world_size * setup.accumulate
+            checkpoint = f"step={setup.resume_at}.ckpt"
             data = data[used:] + data[:used]
-        module = Module(setup.model, setup.fused, setup.before_step)
+        module = Module(setup.model, setup.fused, setup.before_step, setup.optimize)
         trainer.fit(module, loader_of_this_rank(data), ckpt_path=checkpoint and setup.folder / checkpoint)
         return Run(setup.model, [row for row in trainer.logger.rows if "loss_step" in row], trainer)
 
@@ -225,7 +227,7 @@ class Transformers:
             arguments,
             data_collator=only,
             train_dataset=setup.data,
-            optimizers=optimizer_and_scheduler(setup.model, setup.fused),
+            optimizers=setup.optimize(setup.model, setup.fused),
             callbacks=[listener, setup.callback] if setup.callback else [listener],
         )
         if (setup.precision, setup.device) == ("float16", "cpu"):

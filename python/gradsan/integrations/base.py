@@ -1,12 +1,14 @@
 """What the callbacks of all trainers have in common."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from torch import Tensor, nn
+from torch import OutOfMemoryError, Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from gradsan.compat.dynamo import never_compiled
@@ -16,6 +18,7 @@ from gradsan.distributed.collectives import has_peers
 from gradsan.guarding import Guard, NonFiniteError, guard
 from gradsan.guarding.options import Options
 from gradsan.integrations.explaining import Explainer
+from gradsan.integrations.memory import has_room_for_gradients
 
 
 class BaseCallback:
@@ -25,23 +28,49 @@ class BaseCallback:
     Only their steps are sent through the guards.
     """
 
-    def __init__(self, explain: bool = False, **options: Any) -> None:
-        _check_options(explain, options)
-        self.explain, self.options, self._waits = explain, options, options.get("wait", True)
+    def __init__(
+        self,
+        explain: bool = False,
+        *,
+        accumulate: bool | Literal["auto"] = "auto",
+        per_tensor: bool = False,
+        **options: Any,
+    ) -> None:
+        _check_options(explain, accumulate, per_tensor, options)
+        self.explain, self.accumulate, self.per_tensor = explain, accumulate, per_tensor
+        self.options = options
         self.guards: list[Guard] = []  # one for each optimizer of the present or latest run
         self.origin: Origin | None = None  # what explain=True found
+        self.batch: Any = None  # the batch that it found it in
+        self.rows: list[int] | None = None  # the bad ones of that batch
         self._patches = Patches()
-        self._explainer: Explainer | None = None
+        self._explainer: Explainer | None = None  # until it has explained
         self._losses: list[Tensor] = []
         self._stepped: set[Guard] = set()  # on those losses
         self._in_step = False
+        self._has_room: bool | None = None  # for accumulate="auto", once the ranks have been asked
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Private attributes serve one run, and a pickle of another release has other ones.
+        BaseCallback.__init__(self)
+        vars(self).update({name: value for name, value in state.items() if not name.startswith("_")})
 
     @property
     def guard(self) -> Guard | None:
         """The guard of the first optimizer. None until training starts."""
         return self.guards[0] if self.guards else None
 
-    def _attach(self, optimizers: Sequence[Optimizer], model: nn.Module, trainer_limit: float | None) -> None:
+    @property
+    def _waits(self) -> bool:
+        return bool(self.options.get("wait", True))
+
+    def _attach(
+        self,
+        optimizers: Sequence[Optimizer],
+        model: nn.Module,
+        trainer_limit: float | None,
+        scaler: GradScaler | None,
+    ) -> None:
         self._detach()
         options = dict(self.options)
         if options.get("max_norm") is None and trainer_limit is not None and trainer_limit > 0:
@@ -51,25 +80,64 @@ class BaseCallback:
                 "wait=False cannot serve several ranks, which must agree on whether a loss was bad"
             )
         self._explainer = Explainer(model) if self.explain else None
-        self.guards, self.origin = [guard(optimizer, model, **options) for optimizer in optimizers], None
+        self.origin = self.batch = self.rows = None
+        self.guards = [guard(optimizer, model, **options) for optimizer in optimizers]
         for each in self.guards:
+            each._runner.accumulator.expect_scaler(scaler if scaler and scaler.is_enabled() else None)
             self._patches.wrap(each, "step", partial(self._step, each))
             self._patches.wrap(each.inner, "step", partial(self._divert, each))
 
     def _detach(self) -> None:
         self._patches.close()
-        self._explainer, self._losses, self._stepped = None, [], set()
+        self._explainer, self._losses, self._stepped, self._has_room = None, [], set(), None
 
     def _finish(self) -> None:
         self._detach()
         for each in self.guards:
             _ = each.last  # with wait=False, a stop may have yet to be raised
 
-    def _watch(self, loss: Tensor) -> None:
-        """The next step checks this loss. So do other optimizers that step before the next backward pass."""
+    # One batch
+
+    def _begin_batch(self, epoch: int, batch: int) -> None:
+        for each in self.guards:
+            each.note(epoch=epoch, batch=batch)
+        if self._explainer is not None:
+            self._explainer.begin_batch(epoch, batch)
+
+    def _watch(self, loss: Tensor, passes: int) -> None:
+        """The next step checks this loss. So do other optimizers that step before the next backward pass.
+
+        The trainer has divided it by the step's number of `passes`, whose changes must not look like a rise.
+        """
         if self._stepped:
             self._losses, self._stepped = [], set()
-        self._losses.append(loss.detach())
+        self._losses.append(loss.detach() if passes == 1 else loss.detach() * passes)
+
+    def _accumulates(self, passes: int) -> bool:
+        """Whether to judge each of a step's backward passes by itself. All ranks ask, and get one answer."""
+        if isinstance(self.accumulate, bool):
+            return self.accumulate
+        if passes == 1 or not self._waits or self.options.get("on_nonfinite", "skip") != "skip":
+            return False
+        if self._has_room is None:
+            runner = self.guards[0]._runner
+            self._has_room = not runner.ranks.on_any(
+                not has_room_for_gradients(runner.state.tensors.parameters)
+            )
+        return self._has_room
+
+    def _judge_pass(self) -> bool:
+        """Returns whether the latest backward pass was kept."""
+        [only], losses, self._losses = self.guards, self._losses, []
+        for loss in () if self._stepped else losses:
+            only.watch(loss=loss)
+        # A routine overflow costs its whole step, as without a guard. Or healthy runs would differ.
+        is_kept = only._runner.accumulate(keeps_overflows=True)
+        if not is_kept and only._runner.accumulator.last_fault != "spike":
+            self._explain(only.counts.steps + 1, only_this_batch=True)
+        return is_kept
+
+    # One step
 
     def _divert(self, guard: Guard, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Code that steps the bare optimizer is guarded too."""
@@ -88,27 +156,50 @@ class BaseCallback:
         try:
             result = step((lambda: loss) if hands_on else None, **kwargs)
         except NonFiniteError:
-            self._explain(guard, stopped=True)
+            self._explain_step(guard, stopped=True)
             raise
         finally:
             self._in_step = False
-        self._explain(guard, stopped=False)
+        self._explain_step(guard, stopped=False)
         return result if closure is None else loss
 
+    # explain=True
+
     @never_compiled  # a compiled training_step may hold the optimizer's step
-    def _explain(self, guard: Guard, stopped: bool) -> None:
-        explainer = self._explainer
-        if explainer is None or not explainer.waiting:
+    def _explain_step(self, guard: Guard, stopped: bool) -> None:
+        if (explainer := self._explainer) is None:
             return
         # A spike has no NaN to trace, and overflows are routine until they stop the run.
         reason = guard.last.reason
         if reason in ("loss", "gradient") or (stopped and reason == "overflow"):
+            self._explain(guard.last.step, only_this_batch=False)
+        explainer.stepped()
+
+    @contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        """Round a forward pass, which may raise on a NaN before the guard can see it."""
+        try:
+            yield
+        except (NonFiniteError, OutOfMemoryError, MemoryError):
+            raise
+        except Exception:
+            if self._explainer is not None:
+                with suppress(Exception):  # the pass's own error is the one to tell, whatever it broke
+                    self.guards[
+                        0
+                    ]._runner.state.undo_forward()  # or the buffers that it spoiled get the blame
+                    self._explain(self.guards[0].counts.steps + 1, only_this_batch=True)
+            raise
+
+    def _explain(self, step: int, only_this_batch: bool) -> None:
+        explainer, self._explainer = self._explainer, None
+        if explainer is not None:
             with Patches() as quiet:
                 for each in self.guards:
                     quiet.mute(each, "watch", "note")  # or the replay would spoil the next step
-                explainer.explain(guard.last.step)
-            self.origin = explainer.origin
-        explainer.stepped()
+                self.origin, self.batch, self.rows = explainer.explain(step, only_this_batch)
+
+    # Logs and checkpoints
 
     def _metrics(self) -> dict[str, float]:
         """With several optimizers, "gradsan/norm" becomes "gradsan/0/norm" and so on."""
@@ -116,12 +207,19 @@ class BaseCallback:
             name.replace("/", f"/{index}/", 1) if len(self.guards) > 1 else name: value
             for index, each in enumerate(self.guards)
             if each.last.step
-            for name, value in each.last.metrics().items()
+            for name, value in each.last.metrics(self.per_tensor).items()
         }
 
-    def _save(self) -> dict[str, Any]:
-        for each in self.guards:  # the trainer saves its own optimizer, past the guard's state_dict()
+    def _check_before_saving(self) -> None:
+        """The trainer saves its own optimizer, past the guard's state_dict()."""
+        for each in self.guards:
             each._runner.state.check_before_saving()
+
+    def _saving_model(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._check_before_saving()
+        return save(*args, **kwargs)
+
+    def _save(self) -> dict[str, Any]:
         return {"guards": [each.guard_state_dict() for each in self.guards]}
 
     def _load(self, state: Mapping[str, Any]) -> None:
@@ -132,12 +230,15 @@ class BaseCallback:
             each.load_guard_state_dict(its_state)
 
 
-def _check_options(explain: object, options: dict[str, Any]) -> None:
+def _check_options(explain: object, accumulate: object, per_tensor: object, options: dict[str, Any]) -> None:
     """Now, and not once the model and the data have loaded."""
     arguments = inspect.signature(guard).bind(None, None, **options)
     arguments.apply_defaults()
     checked = Options(**{field.name: arguments.arguments[field.name] for field in fields(Options)})
-    if not isinstance(explain, bool):
-        raise ValueError(f"explain must be True or False, not {explain!r}")
+    for name, value in {"explain": explain, "per_tensor": per_tensor}.items():
+        if not isinstance(value, bool):
+            raise ValueError(f"{name} must be True or False, not {value!r}")
+    if not isinstance(accumulate, bool) and accumulate != "auto":
+        raise ValueError(f'accumulate must be "auto", True or False, not {accumulate!r}')
     if explain and not checked.wait:
         raise ValueError("explain=True needs wait=True: it must replay a bad step before the weights move on")

@@ -1,34 +1,52 @@
-"""explain=True: keeps the batches of the step in progress, and replays the first step that is not finite."""
+"""explain=True: keeps the batches of the step in progress, and replays the first one that is not finite."""
 
 import copy
 import logging
-from collections.abc import Callable, MutableMapping
+from collections import UserDict
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map, tree_map_only
 
-from gradsan.diagnose.origin import Origin, find_origin
+from gradsan.diagnose.nesting import rebuilt
+from gradsan.diagnose.origin import Origin, find_origin, find_samples
 from gradsan.diagnose.origin.ranks import refuse_split
 from gradsan.diagnose.origin.rng import RngState, rng_state
+from gradsan.diagnose.origin.rows import count_rows
 from gradsan.distributed.collectives import has_peers
 
 logger = logging.getLogger("gradsan")
+
+_LISTED_ROWS = 16
+
+
+class Explanation(NamedTuple):
+    origin: Origin | None = None
+    batch: Any = None
+    rows: list[int] | None = None
 
 
 class _Pass(NamedTuple):
     loss_of: Callable[[Any], Tensor]
     batch: Any
     rng: RngState
+    place: str  # in the data
 
     def loss(self) -> Tensor:
-        return self.loss_of(_repacked(self.batch))
+        return self.loss_of(_copied(self.batch))
 
 
-def _repacked(batch: Any) -> Any:
-    """The same tensors in new containers, since a training step may pop the labels."""
-    return tree_map(lambda leaf: copy.copy(leaf) if isinstance(leaf, MutableMapping) else leaf, batch)
+def _copied(batch: Any) -> Any:
+    """A training step may pop the labels, or write to its tensors."""
+
+    def copy_of(part: Any) -> Any:
+        if isinstance(part, Mapping) and not isinstance(part, dict | UserDict):
+            return copy.copy(part)  # such as a TensorDict, which a plain dict cannot stand in for
+        return part.clone() if isinstance(part, Tensor) else part
+
+    return rebuilt(batch, copy_of)
 
 
 class Explainer:
@@ -38,36 +56,57 @@ class Explainer:
         except ValueError as error:
             raise ValueError(f"explain=True will not work here: {error}") from None
         self._model = model
-        self._passes: list[_Pass] = []
+        self._passes: list[_Pass] = []  # of the step in progress
+        self._place = ""
         self._stale = False
-        self.waiting = True
-        self.origin: Origin | None = None
+
+    def begin_batch(self, epoch: int, batch: int) -> None:
+        self._place = f"epoch {epoch}, batch {batch}"
 
     def record(self, loss_of: Callable[[Any], Tensor], batch: Any) -> None:
         """Call just before a forward pass, which `loss_of(batch)` must be able to repeat."""
         if self._stale:
             self._passes, self._stale = [], False
-        if self.waiting:
-            untouched = tree_map_only(Tensor, Tensor.clone, _repacked(batch))  # the step may write to its own
-            self._passes.append(_Pass(loss_of, untouched, rng_state()))
+        self._passes.append(_Pass(loss_of, _copied(batch), rng_state(), self._place))
 
     def stepped(self) -> None:
         # Not dropped yet, since another optimizer may step on the same pass.
         self._stale = True
 
-    def explain(self, step: int) -> None:
+    @torch.enable_grad()  # a trainer may step under no_grad, and a replay keeps its caller's mode
+    def explain(self, step: int, only_this_batch: bool) -> Explanation:
         """Each rank replays its own batches. One that finds nothing leaves the word to the others."""
-        passes, self._passes, self.waiting = self._passes, [], False
         where = f"step {step} on rank {dist.get_rank()}" if has_peers() else f"step {step}"
-
-        for number, recorded in enumerate(passes, 1):
+        origin = None
+        for recorded in self._passes:
+            if only_this_batch and recorded.place != self._place:
+                continue
             try:
-                self.origin = find_origin(recorded.loss, self._model, recorded.rng)
-            except Exception as error:  # the run can go on without an explanation
-                logger.warning("%s could not be replayed: %r", where, error)
-                return
-            if self.origin.found:
-                which = f", batch {number} of {len(passes)}" if len(passes) > 1 else ""
-                logger.warning("%s%s, replayed:\n%s", where, which, self.origin)
-                return
-        logger.log(logging.INFO if has_peers() else logging.WARNING, "%s, replayed:\n%s", where, self.origin)
+                origin = find_origin(recorded.loss, self._model, recorded.rng)
+            except Exception as error:  # find_origin has logged the NaN behind it, if there is one
+                return self._blame(where, recorded, None, f"raised in the replay: {error!r}")
+            if origin.found:
+                return self._blame(where, recorded, origin, f"replayed:\n{origin}")
+        outcome = "has no forward pass to replay" if origin is None else f"replayed:\n{origin}"
+        logger.log(logging.INFO if has_peers() else logging.WARNING, "%s, %s", where, outcome)
+        return Explanation(origin)
+
+    def _blame(self, where: str, recorded: _Pass, origin: Origin | None, outcome: str) -> Explanation:
+        try:
+            rows = find_samples(recorded.loss_of, recorded.batch, self._model, recorded.rng)
+            named = _name_rows(rows, count_rows(recorded.batch))
+        except Exception as error:  # not every batch has rows, and not every model takes a part of one
+            rows, named = None, ""
+            outcome += f"\nIts bad rows could not be found: {error!r}" * (origin is not None)
+        logger.warning("%s, %s%s, %s", where, recorded.place, named, outcome)
+        return Explanation(origin, recorded.batch, rows)
+
+
+def _name_rows(rows: list[int], size: int) -> str:
+    if not rows:
+        return ""
+    if len(rows) == size > 1:
+        return ", every row"
+    more = len(rows) - _LISTED_ROWS
+    listed = ", ".join(map(str, rows[:_LISTED_ROWS])) + f" and {more:,} more" * (more > 0)
+    return f", row {listed}" if len(rows) == 1 else f", rows {listed}"

@@ -30,11 +30,17 @@ class GuardCallback(BaseCallback, Callback):
     """`Trainer(callbacks=[GuardCallback()])` keeps bad steps out of the weights.
 
     Args:
-        explain: Replay the first step that is not finite through `find_origin`, and log the answer.
+        explain: Replay the first batch that is not finite, and log the operation and the rows to blame.
+        accumulate: Under gradient accumulation, lose only a step's bad micro-batches. It takes one more copy
+            of the gradients; "auto" does so where that is under a tenth of the device's memory.
+        per_tensor: Also log the norm of each parameter's gradient.
         options: Those of `gradsan.guard`. `max_norm` defaults to the trainer's `gradient_clip_val`.
     """
 
     _restored: dict[str, Any] | None = None  # Lightning restores callbacks before there are optimizers
+    _is_training = False
+    _is_unjudged = False  # whether the latest batch's backward pass awaits accumulate()
+    _kept_loss: Tensor | None = None  # of the latest pass that it kept
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._restored = None
@@ -45,15 +51,23 @@ class GuardCallback(BaseCallback, Callback):
             raise ValueError("cannot guard DeepSpeed, which keeps the gradients and steps them itself")
         if self.explain and "dataloader_iter" in inspect.signature(pl_module.training_step).parameters:
             raise ValueError("explain=True cannot replay a training_step that draws from dataloader_iter")
+        if self.accumulate is True and not pl_module.automatic_optimization:
+            raise ValueError(
+                "accumulate=True needs automatic optimization: only the module knows which optimizer "
+                "a manual backward pass is for"
+            )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         strategy, patches = trainer.strategy, self._patches
         limit = _plain_norm_limit(trainer, pl_module)
-        self._attach(trainer.optimizers, strategy.model, limit)
+        self._attach(trainer.optimizers, strategy.model, limit, _scaler_of(trainer))
+        self._is_training = True
         if self._restored:
             self._load(self._restored)
         patches.wrap(strategy, "training_step", partial(self._training_step, pl_module))
-        patches.wrap(strategy, "backward", self._backward)
+        patches.wrap(strategy, "backward", partial(self._backward, trainer))
+        # Lightning takes the model's state before it asks the callbacks for theirs, if it does at all.
+        patches.wrap(strategy, "lightning_module_state_dict", self._saving_model)
         patches.wrap(strategy, "optimizer_step", partial(self._optimizer_step, pl_module))
         compat.show_hooks(
             patches, trainer, lambda stepped: stepped.inner if isinstance(stepped, Guard) else stepped
@@ -64,12 +78,17 @@ class GuardCallback(BaseCallback, Callback):
             patches.mute(trainer.precision_plugin, "clip_gradients")
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        for each in self.guards:
-            each.note(epoch=trainer.current_epoch, batch=batch_idx)
+        self._begin_batch(trainer.current_epoch, batch_idx)
+        # Here Lightning clears the gradients, also if no step has used them.
+        if pl_module.automatic_optimization and batch_idx % trainer.accumulate_grad_batches == 0:
+            self._kept_loss = None
+            for each in self.guards:
+                each._runner.accumulator.abandon()
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        self._judge_batch()
         # Only when someone will read them: each number becomes a tensor, and with wait=False this waits.
         due = compat.is_about_to_log(trainer) or trainer.is_last_batch
         if (due or trainer.global_step == trainer.max_steps) and not trainer.barebones:
@@ -83,20 +102,43 @@ class GuardCallback(BaseCallback, Callback):
         self._detach()
 
     def state_dict(self) -> dict[str, Any]:
+        if not self._is_training:  # the model's state has been taken by now, but shares its memory
+            self._check_before_saving()
         return self._save() if self.guards else self._restored or {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._restored = state_dict
 
-    def _training_step(self, module: Any, training_step: Callable[..., Any], /, *args: Any) -> Any:
-        if self._explainer is not None:
-            self._explainer.record(partial(_loss_of, module), args)
-        return training_step(*args)
+    def _detach(self) -> None:
+        super()._detach()
+        self._is_training, self._is_unjudged, self._kept_loss = False, False, None
 
-    def _backward(self, backward: Callable[..., Any], loss: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def _training_step(
+        self, module: Any, training_step: Callable[..., Any], batch: Any, /, *args: Any
+    ) -> Any:
+        if self._explainer is not None:
+            self._explainer.record(partial(_loss_of, module, args), batch)
+        # At each batch, since a GradientAccumulationScheduler changes the number.
+        self._is_unjudged = self._accumulates(module.trainer.accumulate_grad_batches)
+        with self._explaining_errors():
+            return training_step(batch, *args)
+
+    def _backward(
+        self, trainer: Any, backward: Callable[..., Any], loss: Tensor, /, *args: Any, **kwargs: Any
+    ) -> Any:
         """Not `on_before_backward`, whose loss has been scaled, and may overflow by that alone."""
-        self._watch(loss)
+        self._watch(loss, trainer.accumulate_grad_batches)
         return backward(loss, *args, **kwargs)
+
+    def _judge_batch(self) -> bool:
+        """Returns whether it was kept. Not in `backward`, which a rank may leave out by returning None."""
+        is_unjudged, self._is_unjudged, losses = self._is_unjudged, False, self._losses
+        if not is_unjudged:
+            return True
+        is_kept = self._judge_pass()
+        if is_kept and losses:
+            self._kept_loss = losses[-1]
+        return is_kept
 
     def _optimizer_step(
         self,
@@ -113,13 +155,19 @@ class GuardCallback(BaseCallback, Callback):
             raise ValueError("an optimizer was replaced after training started, and has no guard")
         with torch.enable_grad():
             loss = closure()
+        if not self._judge_batch() and self._kept_loss is not None:
+            loss = self._kept_loss / module.trainer.accumulate_grad_batches  # an optimizer may make use of it
         # Lightning leaves the unscaling to a guard, as to a fused optimizer. But hooks that were written for
         # any other expect true gradients.
-        scaler = getattr(module.trainer.precision_plugin, "scaler", None)
+        scaler = _scaler_of(module.trainer)
         will_step = loss is not None or not module.automatic_optimization
         if scaler is not None and will_step and not unscales_itself(optimizer):
             scaler.unscale_(guard)
         return optimizer_step(guard, lambda: loss, *args, **kwargs)
+
+
+def _scaler_of(trainer: Any) -> Any:
+    return getattr(trainer.precision_plugin, "scaler", None)
 
 
 def _plain_norm_limit(trainer: Any, module: Any) -> float | None:
@@ -145,7 +193,7 @@ def _clip_finite_values(
         gradient.copy_(gradient.where(found.isfinite(), found))
 
 
-def _loss_of(module: Any, args: tuple[Any, ...]) -> Tensor:
+def _loss_of(module: Any, args: tuple[Any, ...], batch: Any) -> Tensor:
     """Runs `training_step` without its logging, backward passes and steps."""
     trainer = module.trainer
     losses: list[Tensor] = []
@@ -156,7 +204,7 @@ def _loss_of(module: Any, args: tuple[Any, ...]) -> Tensor:
             quiet.replace(optimizer, "step", lambda closure=None, **kwargs: closure and closure())
         for config in trainer.lr_scheduler_configs:
             quiet.mute(config.scheduler, "step")
-        output = module.training_step(*args)
+        output = module.training_step(batch, *args)
     if module.automatic_optimization and output is not None:
         losses.append(output["loss"] if isinstance(output, Mapping) else output)
     return sum(losses[1:], losses[0]) if losses else torch.zeros(())

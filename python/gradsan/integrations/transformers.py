@@ -11,7 +11,10 @@ from transformers import Trainer, TrainerCallback
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 from gradsan.compat import transformers as compat
+from gradsan.compat.module_tables import is_under_fsdp
+from gradsan.compat.patches import Patches
 from gradsan.integrations.base import BaseCallback
+from gradsan.integrations.explaining import Explainer
 
 # In trainer_state.json. Under the class's name, the trainer would swap the callback for a new one on resume.
 STATE_KEY = "gradsan"
@@ -21,9 +24,15 @@ class GuardCallback(BaseCallback, TrainerCallback):
     """`Trainer(..., callbacks=[GuardCallback()])` keeps bad steps out of the weights.
 
     Args:
-        explain: Replay the first step that is not finite through `find_origin`, and log the answer.
+        explain: Replay the first batch that is not finite, and log the operation and the rows to blame.
+        accumulate: Under gradient accumulation, lose only a step's bad micro-batches. It takes one more copy
+            of the gradients; "auto" does so where that is under a tenth of the device's memory.
+        per_tensor: Also log the norm of each parameter's gradient.
         options: Those of `gradsan.guard`. `max_norm` defaults to the trainer's `max_grad_norm`.
     """
+
+    _epoch = _batch_number = 0  # of the next batch
+    _judges_passes = False
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if (trainer := compat.calling_instance(Trainer)) is None:
@@ -37,7 +46,7 @@ class GuardCallback(BaseCallback, TrainerCallback):
         while isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
         try:
-            self._attach([optimizer], trainer.model_wrapped, args.max_grad_norm)
+            self._attach([optimizer], trainer.model_wrapped, args.max_grad_norm, trainer.optimizer.scaler)
             if STATE_KEY in state.stateful_callbacks:
                 self._load(state.stateful_callbacks[STATE_KEY])
             self._take_over(trainer)
@@ -66,10 +75,19 @@ class GuardCallback(BaseCallback, TrainerCallback):
         patches.wrap(trainer, "training_step", partial(self._training_step, trainer))
         patches.wrap(trainer, "log", self._log)
         patches.wrap(trainer, compat.SAVE_CHECKPOINT, partial(self._save_checkpoint, trainer))
-        patches.wrap(trainer, compat.RUN_EPOCH, self._run_epoch)
+        patches.wrap(trainer, "save_model", self._saving_model)
+        patches.wrap(trainer, compat.RUN_EPOCH, partial(self._run_epoch, trainer))
+        self._judges_passes = self._accumulates(trainer.args.gradient_accumulation_steps)
+        if self._judges_passes and any(map(is_under_fsdp, trainer.model_wrapped.modules())):
+            # FSDP hides a gradient until it is reduced. To do that after each pass costs traffic and
+            # changes the rounding, so the user must ask for one or the other.
+            if self.accumulate is True:
+                compat.sync_each_batch(patches, trainer)
+            self._judges_passes = compat.syncs_each_batch(trainer)
 
-    def _run_epoch(self, run_epoch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run_epoch(self, trainer: Any, run_epoch: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
+            self._epoch, self._batch_number = compat.first_batch(trainer, run_epoch, *args, **kwargs)
             return run_epoch(*args, **kwargs)
         except BaseException:  # no hook tells of it
             self._detach()
@@ -83,10 +101,15 @@ class GuardCallback(BaseCallback, TrainerCallback):
         inputs: Any,
         num_items_in_batch: Any = None,
     ) -> Tensor:
-        if self._explainer is not None:
-            self._explainer.record(partial(_loss_of, trainer, model, num_items_in_batch), inputs)
-        loss = training_step(model, inputs, num_items_in_batch)
-        self._watch(loss)
+        self._begin_batch(self._epoch, self._batch_number)
+        self._batch_number += 1
+        with self._explaining_errors(), Patches() as recording:
+            if self._explainer is not None:
+                recording.wrap(trainer, "compute_loss", partial(_record, self._explainer, trainer))
+            loss = training_step(model, inputs, num_items_in_batch)
+        self._watch(loss, trainer.current_gradient_accumulation_steps)
+        if self._judges_passes:
+            self._judge_pass()
         return loss
 
     def _log(self, log: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
@@ -103,8 +126,23 @@ class GuardCallback(BaseCallback, TrainerCallback):
         save(*args, **kwargs)
 
 
-def _loss_of(trainer: Any, model: nn.Module, num_items_in_batch: Any, inputs: Any) -> Tensor:
-    inputs = compat.prepare_inputs(trainer, inputs)
-    with trainer.compute_loss_context_manager():
-        loss: Tensor = trainer.compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
-    return loss
+def _record(
+    explainer: Explainer,
+    trainer: Any,
+    compute_loss: Callable[..., Any],
+    /,
+    model: nn.Module,
+    inputs: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The inputs are prepared by now. For that, TRL generates completions and calls the reward function."""
+
+    def loss_of(batch: Any) -> Tensor:
+        with compat.alone_and_unchanged(trainer), trainer.compute_loss_context_manager():
+            result = compute_loss(model, batch, *args, **kwargs)
+        loss: Tensor = result[0] if isinstance(result, tuple) else result  # with return_outputs=True
+        return loss
+
+    explainer.record(loss_of, inputs)
+    return compute_loss(model, inputs, *args, **kwargs)
