@@ -192,6 +192,15 @@ def test_a_callback_serves_one_run_after_another_and_pickles_in_between(trainer,
     assert (callback.guard.counts.steps, callback.guard.counts.skipped) == (2, 0)
 
 
+def test_a_callback_with_the_attributes_of_release_0_2_opens_and_trains(trainer, tmp_path):
+    patches = pickle.loads(b"cgradsan.integrations.patches\nPatches\n)\x81.")
+    callback = trainer.GuardCallback.__new__(trainer.GuardCallback)
+    vars(callback).update(explain=True, options={"patience": 3}, guards=[], origin=None, _patches=patches)
+    callback = pickle.loads(pickle.dumps(callback))
+    trainer.train(tmp_path, batches(2, {1: "input"}), callback, accumulate=2)
+    assert (callback.guard.counts.dropped, callback.rows) == (1, [0])
+
+
 @pytest.mark.parametrize("accumulate", [False, True])
 def test_explain_names_the_line_once_and_leaves_the_run_alone(trainer, tmp_path, caplog, accumulate):
     data = batches(12, {3: "spike", 5: "gradient", 8: "input"})
@@ -254,7 +263,7 @@ def test_explain_names_the_batch_and_its_rows_and_keeps_it_out_of_incidents(
 
     step = 7 if accumulate == 1 else 4
     assert f"step {step}, epoch 1, batch 2, rows 1, 6, replayed:\n{callback.origin}" in logged(caplog)
-    assert callback.rows == [1, 6]
+    assert (callback.rows, callback.origin.module) == ([1, 6], f"{trainer.prefix}fc")
     torch.testing.assert_close(callback.batch, batches(4)[2] | {"x": spoiled}, equal_nan=True)
     assert callback.guard.incident.notes == {"epoch": 1, "batch": 2}
     [incident] = (tmp_path / "incidents").iterdir()

@@ -301,6 +301,28 @@ def test_hooks_get_the_trainers_own_optimizer(precision):
     assert seen == 2 * trainer.optimizers and type(seen[0]) is torch.optim.AdamW
 
 
+def test_a_guard_made_before_fabrics_setup_works_with_its_scaler():
+    from lightning.fabric import Fabric, plugins
+
+    def train(data, guarded):
+        precision = plugins.MixedPrecision("16-mixed", "cpu", cpu_scaler())
+        fabric, net = Fabric(accelerator="cpu", plugins=[precision]), Net()
+        guard = torch.optim.SGD(net.parameters(), 0.1)
+        guard = gradsan.guard(guard, net) if guarded else guard
+        model, optimizer = fabric.setup(net, guard)
+        for batch in data:
+            optimizer.zero_grad()
+            fabric.backward(loss := model(**batch)["loss"])
+            if guarded:
+                guard.watch(loss=loss)
+            optimizer.step()
+        return net, guard
+
+    net, guard = train(batches(10, {9: "input"}), True)
+    assert_same(net, train(batches(9), False)[0])
+    assert guard.counts.skipped == 1 and 0 < guard.counts.overflows < 9
+
+
 @pytest.mark.parametrize("has_scaler", [True, False])
 def test_optimizer_that_fabric_has_set_up_is_refused_if_it_hides_a_scaler(has_scaler):
     from lightning.fabric import Fabric, plugins

@@ -35,18 +35,20 @@ class _Pass(NamedTuple):
     place: str  # in the data
 
     def loss(self) -> Tensor:
-        return self.loss_of(_copied(self.batch))
+        # A replay undoes writes to tensors itself, and would name a clone as the first reader of their NaN.
+        return self.loss_of(rebuilt(self.batch, _same_tensors))
 
 
-def _copied(batch: Any) -> Any:
-    """A training step may pop the labels, or write to its tensors."""
+def _same_tensors(part: Any) -> Any:
+    """For `rebuilt`: a training step may pop the labels from its batch."""
+    if isinstance(part, Mapping) and not isinstance(part, dict | UserDict):
+        return copy.copy(part)  # such as a TensorDict, which a plain dict cannot stand in for
+    return part
 
-    def copy_of(part: Any) -> Any:
-        if isinstance(part, Mapping) and not isinstance(part, dict | UserDict):
-            return copy.copy(part)  # such as a TensorDict, which a plain dict cannot stand in for
-        return part.clone() if isinstance(part, Tensor) else part
 
-    return rebuilt(batch, copy_of)
+def _cloned_tensors(part: Any) -> Any:
+    """For `rebuilt`: it may also write to them."""
+    return part.clone() if isinstance(part, Tensor) else _same_tensors(part)
 
 
 class Explainer:
@@ -67,7 +69,7 @@ class Explainer:
         """Call just before a forward pass, which `loss_of(batch)` must be able to repeat."""
         if self._stale:
             self._passes, self._stale = [], False
-        self._passes.append(_Pass(loss_of, _copied(batch), rng_state(), self._place))
+        self._passes.append(_Pass(loss_of, rebuilt(batch, _cloned_tensors), rng_state(), self._place))
 
     def stepped(self) -> None:
         # Not dropped yet, since another optimizer may step on the same pass.
