@@ -110,7 +110,7 @@ def test_one_broken_weight_returns_weights_state_and_buffers_to_a_past_step_and_
 def test_changed_task_undoes_the_rollback_and_becomes_the_new_level(caplog):
     run = Regression(rate=0.01, max_norm=10.0).train(300)
     run.truth = -run.truth
-    run.train(400)
+    run.train(400, offset=200)  # a cost that no learning removes
     back, forth = run.returns()
     assert back <= 300 < forth and (run.guard.counts.rollbacks, run.guard.last.lr_scale) == (0, 1)
     assert run.error() < 0.01 and "The rollback is undone" in warnings_in(caplog)[-1]

@@ -96,7 +96,7 @@ class Recovery:
             self._judge_trial(findings, self._trial)
         elif self._states.kept and self._loss.has_diverged():
             self._recover_from_divergence(findings)
-        elif self._states.is_due(self._steps) and self._is_healthy(findings):
+        elif self._is_time_to_keep(findings):
             self._states.take(findings, verdict.step, self._steps, self._limits.state_keys, self._level())
 
     def _listen(self, findings: Findings) -> None:
@@ -113,14 +113,18 @@ class Recovery:
             verdict.skipped or verdict.rise or self._host.record.mend_streak or self._loss.is_suspect()
         )
 
+    def _is_time_to_keep(self, findings: Findings) -> bool:
+        is_due = self._states.is_due(self._steps)
+        return is_due and self._is_healthy(findings) and not self._loss.may_be_decaying()
+
     def _level(self) -> float | None:
-        return self._loss.median(rules.DIVERGED_STEPS) if self._loss.recent else None
+        return self._loss.median(rules.LEVEL_STEPS) if self._loss.recent else None
 
     def _finds_huge_weight(self, findings: Findings) -> bool:
         """A flipped bit leaves a weight finite. It is looked for when there is cause, or a state is due."""
         verdict = findings.verdict
         has_cause = (verdict.skipped and verdict.reason != "overflow") or self._host.record.mend_streak
-        is_due = self._states.is_due(self._steps) and self._is_healthy(findings)
+        is_due = self._is_time_to_keep(findings)
         if not (self._states.kept and (has_cause or is_due or self._loss.has_diverged())):
             return False
         if largest := self._states.huge_weight():
@@ -142,7 +146,7 @@ class Recovery:
         self._roll_back(findings, began, "", lowers_rate=diverged, is_trial=is_sound)
 
     def _recover_from_divergence(self, findings: Findings) -> None:
-        loss, level = self._loss, self._loss.median(rules.DIVERGED_STEPS)
+        loss, level = self._loss, self._loss.median(rules.LEVEL_STEPS)
         seen = messages.loss_climbed(next(iter(findings.terms), "loss"), level, loss.best, *loss.climb_began)
         self._roll_back(
             findings, loss.climb_began[0], f"{seen} ", lowers_rate=True, is_trial=True, level=level
@@ -159,7 +163,11 @@ class Recovery:
     ) -> None:
         """`began` is the step at which the trouble did, and `level` the loss that it has led to."""
         self._fruitless += 1
-        target = self._states.choose(began, goes_further=lowers_rate and self._fruitless > 1)
+        # Under a rising rate the weights decay for a while before the loss leaves its noise.
+        good_until = (
+            min(began, self._loss.best_step) if lowers_rate and self._loss.rate_has_risen() else began
+        )
+        target = self._states.choose(good_until, goes_further=lowers_rate and self._fruitless > 1)
         if self._fruitless > rules.MOST_FRUITLESS:
             findings.verdict.stop = findings.verdict.stop or "damage"
             findings.damage = findings.damage or (Damage("divergence", seen.strip()) if seen else None)
@@ -173,7 +181,7 @@ class Recovery:
         self._trial = None if left is None else Trial(left, list(self._limits.limits), must_beat)
         if lowers_rate:
             rates = next((rates for step, rates in self._rates if step >= began), self._rates[-1][1])
-            self._limits.hold_below(rates, rules.RATE_FACTOR)
+            self._limits.hold_below(rates, self._loss.blame_rate())
         self._count_rollback(findings, 1)
         self._return_to(
             target, findings, "rolled back", seen + messages.rate_now(self._limits.limits, lowers_rate)
