@@ -15,7 +15,7 @@ GRADSAN_SHARED bool is_number(double limit) { return limit > 0; }
 
 constexpr i64 kNormWindow = 32;                  // steps that an "auto" limit is learned from
 constexpr i64 kPeakSteps = 25, kPeakWindow = 9;  // the default rule looks back at least 8 * 25 steps
-// In the healthy runs of benchmarks/auto_limits.py no norm comes near 30 times the highest of the last 200.
+// In the healthy runs of benchmarks/studies/auto_limits.py no norm reaches a quarter of the limit this gives.
 constexpr double kSpikeMargin = 30;
 constexpr double kWidestClipMargin = 8;
 // Each spike adds 1 to a count, and each accepted step fades it. So 6 is reached by a burst of six, or by
@@ -47,8 +47,9 @@ struct Level {
   GRADSAN_SHARED double clip_margin() const {
     return smaller(larger(spread * spread, 1.5), kWidestClipMargin);
   }
-  // Near the geometric mean of a usual step and a 100x spike. In benchmarks/auto_limits.py a cap of 25 misses
-  // 3% of the spikes of the noisiest models, and one of 10 skips 0.6% of their healthy steps late in a run.
+  // Near the geometric mean of a usual step and a 100x spike. In benchmarks/studies/auto_limits.py a cap of
+  // 25 misses 3% of the spikes of the noisiest models, and one of 10 skips 0.6% of their healthy steps late
+  // in a run.
   GRADSAN_SHARED double skip_margin() const { return smaller(8 * spread, 12.0); }
 };
 

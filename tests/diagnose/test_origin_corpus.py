@@ -1,4 +1,4 @@
-"""Every case of the corpus that benchmarks/origin_study.py scores."""
+"""Every case of the corpus that benchmarks/studies/origin_study.py scores."""
 
 import sys
 from pathlib import Path
@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import gradsan
 
-sys.path.append(str(Path(__file__).parents[2] / "benchmarks"))
+sys.path.append(str(Path(__file__).parents[2] / "benchmarks" / "studies"))
 from origin_corpus import FAULTS, HEALTHY
 
 pytestmark = pytest.mark.filterwarnings("ignore:std\\(\\)", "ignore::FutureWarning")

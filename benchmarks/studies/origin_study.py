@@ -1,7 +1,7 @@
 """Scores find_origin and torch.autograd.detect_anomaly on the corpus, and times one replay.
 
-    python benchmarks/origin_study.py                  # right lines and false alarms, then the cost
-    python benchmarks/origin_study.py --device cuda    # time larger models on a GPU
+    python benchmarks/studies/origin_study.py                  # right lines and false alarms, then the cost
+    python benchmarks/studies/origin_study.py --device cuda    # time larger models on a GPU
 
 The corpus always runs on the CPU.
 """
@@ -9,6 +9,7 @@ The corpus always runs on the CPU.
 import argparse
 import json
 import re
+import sys
 import warnings
 from pathlib import Path
 
@@ -16,7 +17,6 @@ import torch
 import torchvision
 import transformers
 from origin_corpus import FAULTS, HEALTHY
-from timing import race
 from torch.nn import functional as F
 
 import gradsan
@@ -24,6 +24,9 @@ from gradsan.diagnose.environment import environment
 from gradsan.diagnose.origin.replay import Step
 from gradsan.diagnose.origin.trace import trace
 from gradsan.text import table
+
+sys.path.append(str(Path(__file__).parents[1]))  # for the speed benchmarks' timer
+from timing import race
 
 TORCH = str(Path(torch.__file__).parent)
 LEAST_RIGHT, MOST_COST = 0.95, 3.0

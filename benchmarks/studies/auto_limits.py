@@ -1,15 +1,16 @@
 """How well the learned limits do: healthy steps skipped or clipped, and 100x spikes caught.
 
-    python benchmarks/auto_limits.py
+    python benchmarks/studies/auto_limits.py
 
 Each model of tasks.py trains under skip_norm="auto". Its norms are then replayed many times with spikes at
-random steps, which gives thousands of spikes for the price of one run.
-It exits 1 if a target is missed.
+random steps, which gives thousands of spikes for the price of one run. A replay under the default options
+shows how near a healthy norm comes to the default spike limit. It exits 1 if a target is missed.
 """
 
 import argparse
 import json
 import logging
+import math
 import random
 import sys
 from pathlib import Path
@@ -24,7 +25,7 @@ from gradsan.text import table
 
 MOST_SKIPPED, LEAST_CAUGHT = 0.005, 0.99
 WARM_UP, SPIKE, SPIKE_SHARE, REPLAYS = 50, 100, 0.02, 50
-MODELS = [tasks.convnet, tasks.classifier, tasks.autoencoder, tasks.regression, tasks.lstm, tasks.gpt2]
+MODELS = [tasks.convnet, tasks.classifier, tasks.vae, tasks.regression, tasks.lstm, tasks.gpt2]
 
 
 def train(make, steps, seed):
@@ -34,10 +35,15 @@ def train(make, steps, seed):
     guard, norms = gradsan.guard(task.optimizer, task.model, skip_norm="auto"), []
     for _ in range(steps):
         guard.zero_grad()
-        task.loss().backward()
+        task.loss(0).backward()
         guard.step()
         norms.append(guard.last.norm)
     return norms, guard.counts.skipped
+
+
+def nearest_to_default_limit(norms):
+    """The highest share of the default spike limit that a norm reaches."""
+    return max(last.norm / last.metrics().get("gradsan/skip_norm", math.inf) for last in replay(norms))
 
 
 def replay(norms, **options):
@@ -67,12 +73,14 @@ def study(make, steps, seeds):
     row = {
         "model": make.__name__,
         "norm range": max(max(norms) / min(norms) for norms, _ in runs),
+        "nearest": max(nearest_to_default_limit(norms) for norms, _ in runs),
         "skipped": sum(skipped for _, skipped in runs) / (steps * seeds),
         "spikes": len(caught),
         "caught": sum(caught) / len(caught),
         "clipped": clipped / (steps * seeds),
     }
-    return {**row, "met": row["skipped"] < MOST_SKIPPED and row["caught"] >= LEAST_CAUGHT}
+    met = row["nearest"] < 1 and row["skipped"] < MOST_SKIPPED and row["caught"] >= LEAST_CAUGHT
+    return {**row, "met": met}
 
 
 def main(arguments=None):
@@ -88,7 +96,16 @@ def main(arguments=None):
 
     chosen = [make for make in MODELS if not options.only or make.__name__ in options.only]
     rows = [study(make, options.steps, options.seeds) for make in tqdm(chosen, leave=False, disable=None)]
-    header = ["model", "norm range", "healthy skipped", "spikes", "caught", "healthy clipped", ""]
+    header = [
+        "model",
+        "norm range",
+        "of default limit",
+        "healthy skipped",
+        "spikes",
+        "caught",
+        "healthy clipped",
+        "",
+    ]
     print(*table(header, [cells(row) for row in rows]), sep="\n")
     print(f"Targets: under {MOST_SKIPPED:.1%} of healthy steps skipped, {LEAST_CAUGHT:.0%} of spikes caught.")
     if options.json:
@@ -97,9 +114,20 @@ def main(arguments=None):
 
 
 def cells(row):
-    skipped, caught, clipped = (f"{row[key]:.2%}" for key in ("skipped", "caught", "clipped"))
+    nearest, skipped, caught, clipped = (
+        f"{row[key]:.2%}" for key in ("nearest", "skipped", "caught", "clipped")
+    )
     verdict = "met" if row["met"] else "MISSED"
-    return [row["model"], f"{row['norm range']:,.0f}x", skipped, row["spikes"], caught, clipped, verdict]
+    return [
+        row["model"],
+        f"{row['norm range']:,.0f}x",
+        nearest,
+        skipped,
+        row["spikes"],
+        caught,
+        clipped,
+        verdict,
+    ]
 
 
 if __name__ == "__main__":
