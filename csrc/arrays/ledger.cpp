@@ -4,16 +4,6 @@
 #include "cpu/passes.h"
 
 namespace gradsan {
-namespace {
-
-constexpr int kPlainSquares = 5;  // in a Tally, between those of the tiny and the huge tier
-
-// Weights leave a rounding error, and a fraction where only some copies of a value are bad.
-double whole(double count) {
-  return fabs(count - round(count)) <= 1e-12 * count ? round(count) : ceil(count);
-}
-
-}  // namespace
 
 Ledger Ledger::sum_of(size_t entries, const std::vector<pybind11::bytes>& ledgers,
                       const std::vector<LooseRecord>& records) {
@@ -33,18 +23,11 @@ Ledger Ledger::sum_of(size_t entries, const std::vector<pybind11::bytes>& ledger
   return sum;
 }
 
-Ledger Ledger::of_tallies(const std::vector<Tally>& tallies, const std::vector<double>& max_abs) {
+Ledger Ledger::of_tallies(const std::vector<TallyRow>& tallies, const std::vector<double>& max_abs) {
   const cpu::ExactFloatMode exact;
   const Ledger ledger = for_entries(tallies.size());
   for (size_t position = 0; position < tallies.size(); ++position) {
-    const Tally& tally = tallies[position];
-    const double known = max_abs.empty() ? 0 : max_abs.at(position);
-    Sums sums{whole(tally[0]), whole(tally[1]), whole(tally[2]), whole(tally[3]), 0, 0};
-    for (int tier = -1; tier <= 1; ++tier) {
-      const double least = tier < 0 ? 0 : power_of_two<double>((2 * tier - 1) * Arithmetic<double>::kPlain);
-      if (const double squares = tally[kPlainSquares + tier]; squares != 0)
-        merge(sums, {0, 0, 0, 0, tier_of(known) == tier ? known : least, squares});
-    }
+    const Sums sums = bit_cast<Tally>(tallies[position]).sums(max_abs.empty() ? 0 : max_abs.at(position));
     ledger.at(position) = {sums, 0, 0, 0, 0, 0, 0};
   }
   ledger.total() = cpu::merge_all(ledger.records() + 1, tallies.size(), false);
@@ -71,16 +54,11 @@ std::vector<size_t> Ledger::bad_positions() const {
   return positions;
 }
 
-Tally Ledger::tally(const std::vector<std::pair<i64, double>>& weighted, double unit) const {
+TallyRow Ledger::tally(const std::vector<std::pair<i64, double>>& weighted, double unit) const {
   const cpu::ExactFloatMode exact;
   Tally tally{};
-  for (const auto& [position, weight] : weighted) {
-    Sums sums = at(position);
-    sums.repeat(weight);
-    tally[0] += sums.nan, tally[1] += sums.posinf, tally[2] += sums.neginf, tally[3] += sums.numel;
-    tally[kPlainSquares + sums.tier()] += sums.squares / unit / unit;
-  }
-  return tally;
+  for (const auto& [position, weight] : weighted) tally.add(at(position), weight, unit);
+  return bit_cast<TallyRow>(tally);
 }
 
 }  // namespace gradsan

@@ -8,15 +8,14 @@
 #include <tuple>
 #include <vector>
 
-#include "core/record.h"
+#include "core/tally.h"
 
 namespace gradsan {
 
 // A Record or Figures, as Python passes it.
 using Row = std::array<double, sizeof(Record) / sizeof(double)>;
 
-// Sums in a form that an all-reduce can add up: the four counts, then the squares of each tier.
-using Tally = std::array<double, 7>;
+using TallyRow = std::array<double, sizeof(Tally) / sizeof(double)>;
 
 // A record for one entry, made outside the kernels: its position, its fields, how often its values stand in
 // the entry, and whether its sums are in a tier of float32.
@@ -38,7 +37,7 @@ class Ledger {
                        const std::vector<LooseRecord>& records);
 
   // An entry for each tally. Sums do not tell the largest magnitudes, so those are right only where given.
-  static Ledger of_tallies(const std::vector<Tally>& tallies, const std::vector<double>& max_abs);
+  static Ledger of_tallies(const std::vector<TallyRow>& tallies, const std::vector<double>& max_abs);
 
   size_t entries() const { return PyBytes_GET_SIZE(bytes_.ptr()) / sizeof(Record) - 1; }
   Record* records() const { return reinterpret_cast<Record*>(PyBytes_AS_STRING(bytes_.ptr())); }
@@ -55,7 +54,7 @@ class Ledger {
   std::vector<size_t> bad_positions() const;
 
   // Of some positions, each counting by its weight, with the values measured in `unit`.
-  Tally tally(const std::vector<std::pair<i64, double>>& weighted, double unit) const;
+  TallyRow tally(const std::vector<std::pair<i64, double>>& weighted, double unit) const;
 
  private:
   pybind11::bytes bytes_;

@@ -80,7 +80,12 @@ void bind_runtime(py::module_& module) {
            })
       .def("scale",
            [](Runtime& runtime, Batch& batch, int place, double factor, size_t address, py::handle admit) {
-             return runtime.scale(batch.entries, place, factor, reinterpret_cast<double*>(address), admit);
+             return runtime.scale(batch.entries, place, factor, reinterpret_cast<double*>(address), {},
+                                  admit);
+           })
+      .def("scale_and_settle",
+           [](Runtime& runtime, Batch& batch, size_t address, const SettleArgs& buffers, py::handle admit) {
+             return runtime.scale(batch.entries, 0, 1, reinterpret_cast<double*>(address), buffers, admit);
            })
       .def("launch",
            [](const Runtime& runtime, size_t function, u32 blocks, u32 threads, const py::bytes& argument) {

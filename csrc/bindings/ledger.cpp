@@ -17,9 +17,10 @@ void bind_ledger(py::module_& module) {
   module.def("tally", [](py::bytes ledger, const std::vector<std::pair<i64, double>>& weighted, double unit) {
     return Ledger(std::move(ledger)).tally(weighted, unit);
   });
-  module.def("ledger_of_tallies", [](const std::vector<Tally>& tallies, const std::vector<double>& max_abs) {
-    return Ledger::of_tallies(tallies, max_abs).bytes();
-  });
+  module.def("ledger_of_tallies",
+             [](const std::vector<TallyRow>& tallies, const std::vector<double>& max_abs) {
+               return Ledger::of_tallies(tallies, max_abs).bytes();
+             });
   module.def("merge_ledgers", [](size_t entries, const std::vector<py::bytes>& ledgers,
                                  const std::vector<LooseRecord>& records) {
     return Ledger::sum_of(entries, ledgers, records).bytes();
@@ -34,7 +35,6 @@ void bind_ledger(py::module_& module) {
     return std::pair(clipping.norm, clipping.factor);
   });
   module.attr("RECORD_BYTES") = sizeof(Record);
-  module.attr("TALLY_SIZE") = Tally().size();
   module.attr("TIERS") =
       py::dict(py::arg("float32") = std::pair(Arithmetic<float>::kPlain, Arithmetic<float>::kShift),
                py::arg("float64") = std::pair(Arithmetic<double>::kPlain, Arithmetic<double>::kShift));

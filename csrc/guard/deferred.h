@@ -1,9 +1,12 @@
 // A step that is judged where its gradients are, and that leaves a report for the host to read later.
 //
-// One block of threads runs each function. On the CPU the block is a single thread.
+// It takes three launches: the scan of the gradients; `judge_step`, whose blocks measure the buffers and
+// whose last block judges; and the scale of the gradients, which also saves or restores the buffers. One
+// block of threads runs each function here. On the CPU the block is a single thread.
 #pragma once
 
-#include "guard/buffers.h"
+#include "guard/pieces.h"
+#include "guard/votes.h"
 
 namespace gradsan {
 
@@ -11,54 +14,64 @@ namespace gradsan {
 // step. The other has the evidence of the steps that there is something to say about.
 constexpr i64 kReportSlots = 256;
 constexpr i64 kEvidenceSlots = 64;
+constexpr i64 kMostTermsInVote = 64;
 
 struct Report {
   Verdict verdict;
+  Consensus consensus;
   i64 ticket;    // tells the host which call of step() this was, or is a replay of
   i64 evidence;  // the number of its evidence, from 1; 0 if it has none
 };
 
+// Ranks that must agree launch `judge_step` twice, before and after their all-reduce.
+enum class Stage : i64 { alone, vote, count };
+
+struct Ballot {
+  Votes votes;
+  LateVotes late;
+};
+
 struct JudgeArgs {
+  Stage stage;
+
   // The guard's own, from step to step.
   GuardRecord* record;
   i64* evidence_count;
   Report* reports;
   u8* evidence;
   i64 evidence_bytes;
+  i64 check_every;  // steps between two copies of the large buffers
+
+  // The small buffers. Both arrays of Sums hold pairs: one for the live values, and one for the copy.
   const BufferKind* buffer_kinds;
   i64 buffer_count;
-  i64 check_every;  // steps between two copies of the large buffers
+  const Piece* pieces;
+  const i64* first_pieces;  // of each buffer, and then the end of the last
+  Sums *piece_sums, *buffer_sums;
+  u32* arrivals;
 
   // For the kernels that follow.
   double* factor;
   float* found_inf;
+  float* divisor;   // for a fused optimizer's `grad_scale`, or null if it cannot take one
   Action* actions;  // one for each buffer, and one more for all the large ones
 
   // This step's findings. A ledger is the total and then each entry; it is null where there are no values.
   i64 ticket;
   const Record* gradients;
   i64 gradient_count, has_float64;
-  const Record* buffers;  // each buffer, and then each copy
   const double *term_sums, *term_means;
   i64 term_count;
 
   // GradScaler's, or null. It reads `backs_off` when it updates its scale.
   const float *grad_scale, *loss_scale, *overflow;
   float* backs_off;
-};
 
-// Part of a buffer, and the same part of its copy.
-struct Piece {
-  u8 *live, *copy;
-  i64 bytes, action;  // the latter is an index
-  // For a merge, which must tell NaN: the size of a value, and the bits of its Inf.
-  i64 value_bytes;
-  u64 infinity_bits;
-};
-
-struct SettleArgs {
-  const Piece* pieces;
-  const Action* actions;
+  // For the ranks.
+  Ballot* ballot;
+  const double* share_weights;
+  i64 share_count, ranks;
+  Latest<u64, kMostTermsInVote> term_hashes;
 };
 
 // What the threads of the judging block share.
@@ -68,15 +81,76 @@ struct Hearing {
   u32 bad_buffers, buffers_in_the_news;
 };
 
+// A fused optimizer divides by its `grad_scale` as it reads the gradients, which saves a pass over them.
+// Returns what stands for the verdict's factor there, or 0 if no normal float32 does.
+GRADSAN_SHARED float divisor_for(const Verdict& verdict, double grad_scale) {
+  if (verdict.skipped) return 0;
+  const double divisor = verdict.clipped ? 1 / verdict.factor : grad_scale;
+  return divisor >= 0x1p-126 && divisor <= 0x1p126 ? float(divisor) : 0;
+}
+
 GRADSAN_SHARED Record row_of(const Record* ledger, i64 row) { return ledger ? ledger[row] : Record{}; }
 
-GRADSAN_SHARED Totals totals_of(const JudgeArgs& args) {
+GRADSAN_SHARED Totals totals_of(const JudgeArgs& args, const Hearing& hearing) {
   Totals totals =
       totals_of(row_of(args.gradients, 0), args.has_float64, args.grad_scale ? *args.grad_scale : 1);
   if (args.loss_scale) totals.loss_scale = *args.loss_scale;
   if (args.overflow) totals.overflow = *args.overflow != 0;
   for (i64 i = 0; i < args.term_count; ++i) add_term(totals, args.term_sums[i], args.term_means[i]);
+  totals.bad_buffers = hearing.bad_buffers > 0;
   return totals;
+}
+
+// There are two halves to measure for each piece of a small buffer. Thread 0 writes the answer.
+template <class Block>
+GRADSAN_SHARED void measure_half(const JudgeArgs& args, i64 half, Block block) {
+  const Sums sums = measure_piece(args.pieces[half / 2], half % 2, block);
+  if (block.thread == 0) args.piece_sums[half] = sums;
+}
+
+template <class Block>
+GRADSAN_SHARED void find_bad_buffers(const JudgeArgs& args, Hearing& hearing, Block block) {
+  if (block.thread == 0) hearing.bad_buffers = hearing.buffers_in_the_news = 0;
+  block.sync();
+  for (i64 i = block.thread; i < args.buffer_count; i += block.size) {
+    Sums found{}, kept{};
+    for (i64 piece = args.first_pieces[i]; piece < args.first_pieces[i + 1]; ++piece)
+      merge(found, args.piece_sums[2 * piece]), merge(kept, args.piece_sums[2 * piece + 1]);
+    args.buffer_sums[2 * i] = found, args.buffer_sums[2 * i + 1] = kept;
+    if (has_turned_bad(args.buffer_kinds[i], found, kept)) block.increment(hearing.bad_buffers);
+  }
+  block.sync();
+}
+
+template <class Block>
+GRADSAN_SHARED void cast_votes(const JudgeArgs& args, const Hearing& hearing, Block block) {
+  LateVotes& late = args.ballot->late;
+  for (i64 i = block.thread; i < late.kSlots; i += block.size) late.slots[i] = 0;
+  block.sync();
+  if (block.thread != 0) return;
+  const Shares shares{args.share_weights, args.share_count};
+  args.ballot->votes = votes_of(totals_of(args, hearing), args.gradients, shares);
+  late.waits = 0;
+  for (i64 i = 0; i < args.term_count; ++i) late.add_term(args.term_hashes.values[i], args.term_means[i]);
+}
+
+// One thread does this.
+GRADSAN_SHARED void reach_verdict(const JudgeArgs& args, Hearing& hearing) {
+  Totals totals = totals_of(args, hearing);
+  Consensus consensus{};
+  if (args.stage == Stage::count)
+    consensus = count_votes(totals, args.ballot->votes, &args.ballot->late, args.ranks);
+  hearing.was_running = args.record->stop == Stop::none;
+  hearing.report = {judge(*args.record, totals), consensus, args.ticket, 0};
+
+  const Verdict& verdict = hearing.report.verdict;
+  const float divisor = args.divisor ? divisor_for(verdict, totals.grad_scale) : 0;
+  if (args.divisor) *args.divisor = divisor != 0 ? divisor : 1;
+  *args.factor = divisor != 0 ? 1 : verdict.factor;
+  *args.found_inf = verdict.skipped ? 1 : 0;
+  if (args.backs_off && totals.overflow) *args.backs_off = verdict.lowers_scale ? 1 : 0;
+  const bool checks = verdict.skipped || verdict.counts.steps % args.check_every == 0;
+  args.actions[args.buffer_count] = checks ? Action::merge : Action::leave;
 }
 
 // Evidence is a Report, the terms' sums and means, the gradients' ledger, and one of the buffers to name.
@@ -95,40 +169,27 @@ GRADSAN_SHARED void write_evidence(const JudgeArgs& args, const Report& report, 
   }
   for (i64 i = block.thread; i <= args.gradient_count; i += block.size)
     gradients[i] = row_of(args.gradients, i);
-  for (i64 i = block.thread; i <= args.buffer_count; i += block.size)
-    named[i] = row_of(i > 0 && is_named(args.actions[i - 1]) ? args.buffers : nullptr, i);
+  for (i64 i = block.thread; i <= args.buffer_count; i += block.size) {
+    Record row{};
+    if (i > 0 && is_named(args.actions[i - 1])) static_cast<Sums&>(row) = args.buffer_sums[2 * (i - 1)];
+    named[i] = row;
+  }
 }
 
+// Once every half has been measured.
 template <class Block>
 GRADSAN_SHARED void judge_deferred(const JudgeArgs& args, Hearing& hearing, Block block) {
   Report& report = hearing.report;
   const Verdict& verdict = report.verdict;
-  const i64 found = 1, kept = 1 + args.buffer_count;  // where each half of the buffers' ledger starts
 
-  if (block.thread == 0) hearing.bad_buffers = hearing.buffers_in_the_news = 0;
-  block.sync();
-  for (i64 i = block.thread; i < args.buffer_count; i += block.size) {
-    if (has_turned_bad(args.buffer_kinds[i], row_of(args.buffers, found + i), row_of(args.buffers, kept + i)))
-      block.increment(hearing.bad_buffers);
-  }
-  block.sync();
-
-  if (block.thread == 0) {
-    Totals totals = totals_of(args);
-    totals.bad_buffers = hearing.bad_buffers > 0;
-    hearing.was_running = args.record->stop == Stop::none;
-    report = {judge(*args.record, totals), args.ticket, 0};
-    *args.factor = verdict.factor;
-    *args.found_inf = verdict.skipped ? 1 : 0;
-    if (args.backs_off && verdict.keeps_scale) *args.backs_off = 0;
-    const bool checks = verdict.skipped || verdict.counts.steps % args.check_every == 0;
-    args.actions[args.buffer_count] = checks ? Action::merge : Action::leave;
-  }
+  find_bad_buffers(args, hearing, block);
+  if (args.stage == Stage::vote) return cast_votes(args, hearing, block);
+  if (block.thread == 0) reach_verdict(args, hearing);
   block.sync();
 
   for (i64 i = block.thread; i < args.buffer_count; i += block.size) {
-    args.actions[i] = judge_buffer(args.buffer_kinds[i], row_of(args.buffers, found + i),
-                                   row_of(args.buffers, kept + i), verdict, hearing.bad_buffers > 0);
+    args.actions[i] = judge_buffer(args.buffer_kinds[i], args.buffer_sums[2 * i], args.buffer_sums[2 * i + 1],
+                                   verdict, hearing.bad_buffers > 0);
     if (is_news(args.actions[i], verdict)) block.increment(hearing.buffers_in_the_news);
   }
   block.sync();
@@ -143,46 +204,9 @@ GRADSAN_SHARED void judge_deferred(const JudgeArgs& args, Hearing& hearing, Bloc
   if (report.evidence) write_evidence(args, report, block);
 }
 
-template <class Word, class Block>
-GRADSAN_SHARED void copy_words(u8* to, const u8* from, i64 bytes, Block block) {
-  for (i64 i = block.thread; i < bytes / i64(sizeof(Word)); i += block.size)
-    reinterpret_cast<Word*>(to)[i] = reinterpret_cast<const Word*>(from)[i];
-}
-
-template <class Bits, class Block>
-GRADSAN_SHARED void merge_values(const Piece& piece, Block block) {
-  Bits *live = reinterpret_cast<Bits*>(piece.live), *copy = reinterpret_cast<Bits*>(piece.copy);
-  for (i64 i = block.thread; i < piece.bytes / i64(sizeof(Bits)); i += block.size) {
-    const Bits magnitude = Bits(live[i] << 1) >> 1;
-    if (magnitude > piece.infinity_bits) {
-      live[i] = copy[i];
-    } else {
-      copy[i] = live[i];
-    }
-  }
-}
-
-template <class Block>
-GRADSAN_SHARED void settle_piece(const SettleArgs& args, i64 number, Block block) {
-  struct alignas(16) Wide {
-    u64 low, high;
-  };
-  const Piece piece = args.pieces[number];
-  const Action action = args.actions[piece.action];
-  if (action == Action::leave) return;
-  if (action == Action::merge) {
-    if (piece.value_bytes == 2) merge_values<u16>(piece, block);
-    if (piece.value_bytes == 4) merge_values<u32>(piece, block);
-    if (piece.value_bytes == 8) merge_values<u64>(piece, block);
-    return;
-  }
-  u8* to = action == Action::save ? piece.copy : piece.live;
-  const u8* from = action == Action::save ? piece.live : piece.copy;
-
-  const bool aligned = (reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from)) % sizeof(Wide) == 0;
-  const i64 wide = aligned ? piece.bytes - piece.bytes % i64(sizeof(Wide)) : 0;
-  copy_words<Wide>(to, from, wide, block);
-  copy_words<u8>(to + wide, from + wide, piece.bytes - wide, block);
+// How many halves a launch measures, a block for each. The second launch of a step finds that done.
+GRADSAN_SHARED i64 halves_to_measure(const JudgeArgs& args) {
+  return args.stage == Stage::count ? 0 : 2 * args.first_pieces[args.buffer_count];
 }
 
 }  // namespace gradsan

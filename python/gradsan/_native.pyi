@@ -49,7 +49,6 @@ def can_inspect_tensors() -> bool: ...
 # Ledgers (csrc/arrays/ledger.h). Position -1 is the total.
 
 RECORD_BYTES: int
-TALLY_SIZE: int
 TIERS: dict[str, tuple[int, int]]
 
 def figure(ledger: bytes, position: int, column: int, /) -> float: ...
@@ -134,6 +133,9 @@ class CudaRuntime:
     def scale(
         self, batch: Batch, place: int, factor: float, device_factor: int, admit: _Admit, /
     ) -> bool: ...
+    def scale_and_settle(
+        self, batch: Batch, device_factor: int, buffers: SettleArgs, admit: _Admit, /
+    ) -> bool: ...
     def launch(self, function: int, blocks: int, threads: int, argument: bytes, /) -> bool:
         """Returns whether a graph captured it."""
 
@@ -150,6 +152,9 @@ BUFFER_GROWTH: float
 REPORT_SLOTS: int
 EVIDENCE_SLOTS: int
 ACTION_BYTES: int
+SUMS_BYTES: int
+BALLOT_SIZE: int
+MOST_TERMS_IN_VOTE: int
 
 class _Struct:
     size: int
@@ -235,12 +240,20 @@ class Verdict(_Struct):
     @property
     def step(self) -> int: ...
 
+class Consensus(_Struct):
+    all_wait: bool
+    failed: bool
+    bad_buffers: bool
+    hangs_on_terms: bool
+
 class Report(_Struct):
     verdict: Verdict
+    consensus: Consensus
     ticket: int
     evidence: int
 
 class JudgeArgs(_Struct):
+    stage: str
     record: int
     evidence_count: int
     reports: int
@@ -248,15 +261,20 @@ class JudgeArgs(_Struct):
     evidence_bytes: int
     buffer_kinds: int
     buffer_count: int
+    pieces: int
+    first_pieces: int
+    piece_sums: int
+    buffer_sums: int
+    arrivals: int
     check_every: int
     factor: int
     found_inf: int
+    divisor: int
     actions: int
     ticket: int
     gradients: int
     gradient_count: int
     has_float64: bool
-    buffers: int
     term_sums: int
     term_means: int
     term_count: int
@@ -264,18 +282,23 @@ class JudgeArgs(_Struct):
     loss_scale: int
     overflow: int
     backs_off: int
+    ballot: int
+    share_weights: int
+    share_count: int
+    ranks: int
+    term_hashes: list[int]
 
 class Piece(_Struct):
     live: int
     copy: int
     bytes: int
     action: int
-    value_bytes: int
-    infinity_bits: int
+    format: int
 
 class SettleArgs(_Struct):
     pieces: int
     actions: int
+    piece_count: int
 
 def totals_of(gradients: bytes, has_float64: bool, grad_scale: float, /) -> Totals: ...
 def judge(record: GuardRecord, totals: Totals, /) -> Verdict: ...
@@ -286,6 +309,13 @@ def judge_buffers(kinds: bytes, found: bytes, kept: bytes, verdict: Verdict, /) 
     """The action for each buffer. Sets the verdict's `is_news` if one is worth reporting."""
 
 def judge_step(args: JudgeArgs, /) -> None: ...
-def settle_buffers(args: SettleArgs, pieces: int, /) -> None: ...
+def settle_buffers(args: SettleArgs, /) -> None: ...
+def divisor_for(verdict: Verdict, grad_scale: float, /) -> float: ...
+def are_plain_and_apart(gradients: Batch, /) -> bool: ...
+def votes_of(totals: Totals, gradients: bytes, weights: Sequence[float], is_idle: bool, /) -> list[float]: ...
+def late_votes_of(terms: Sequence[tuple[int, float]], /) -> list[float]:
+    """Of a host, from the hash of each term's name and the mean of its finite values."""
+
+def count_votes(totals: Totals, summed: Sequence[float], ranks: int, /) -> Consensus: ...
 def holds(containers: list[Any], expected: list[Any], /) -> bool:
     """Whether these lists and dicts, end to end, hold exactly these objects."""

@@ -108,7 +108,8 @@ def _is_array(item: Any) -> bool:
     return isinstance(item, torch.Tensor) or (hasattr(item, "dtype") and hasattr(item, "shape"))
 
 
-def _format_of(dtype: str) -> str | None:
+def format_of(dtype: str) -> str | None:
+    """The kernels' format for the dtype of this name, or None for integers."""
     if dtype.startswith(("int", "uint", "bool")):
         return None
     name = _COMPLEX_PARTS.get(dtype, dtype)
@@ -129,7 +130,7 @@ def _describe_numpy(array: Any, write: bool) -> StandIn | None:
 
 def _describe_strided(array: Any, place: str, address: int) -> StandIn | None:
     dtype = array.dtype.name
-    if (name := _format_of(dtype)) is None:
+    if (name := format_of(dtype)) is None:
         return None
     if not array.dtype.isnative:
         raise TypeError(f"is byte-swapped; convert it with astype('{dtype}')")
@@ -142,7 +143,7 @@ def _describe_tensor(tensor: torch.Tensor) -> StandIn | None:
     if tensor.is_meta:
         raise ValueError("is on the meta device, and has no values")
     dtype = str(tensor.dtype).removeprefix("torch.")
-    if (name := _format_of(dtype)) is None:
+    if (name := format_of(dtype)) is None:
         return None
     values, write_back = _dense_values(tensor)
     size = values.element_size()

@@ -4,10 +4,14 @@ import functools
 
 import pytest
 import torch
+from emulator import EmulatedDevice, plant, serving
+from samples import REAL
 from torch import nn
-from training import NAN, assert_same_bits, backward, guarded, snapshot, train_step, warnings_in
+from training import NAN, assert_same_bits, backward, bare_run, guarded, snapshot, train_step, warnings_in
 
 import gradsan
+from gradsan._native import CudaError
+from gradsan.backends.cuda.compiler import SOURCES
 from gradsan.guarding.device_judge import DeviceJudge
 
 
@@ -29,6 +33,87 @@ def test_clean_step_over_148_gradients_takes_three_launches_and_reads_nothing_ba
         guard.watch(loss=torch.tensor(1.0))
         guard.step()
     assert (emulator.kernels(), emulator.reads) == (["scan", "judge_step", "scale"], 0)
+
+
+def with_buffers(model):
+    """Of every kind and of several dtypes."""
+    model = nn.ModuleList([model, *(nn.BatchNorm1d(3).requires_grad_(False) for _ in range(5))])
+    for dtype in (torch.bfloat16, torch.float64, torch.complex64, torch.float8_e4m3fn):
+        model.register_buffer(str(dtype).replace(".", "_"), torch.ones(5000).to(dtype))
+    model.register_buffer("large", torch.ones(2**19))
+    return model
+
+
+@pytest.mark.parametrize(("dtypes", "more"), [([], 0), ([torch.bfloat16], 1)])
+def test_buffers_add_no_launch_and_each_further_dtype_of_gradients_adds_two(dtypes, more):
+    weights = gpt2_in_miniature()
+    for weight, dtype in zip(weights, dtypes, strict=False):
+        weight.data, weight.grad = weight.data.to(dtype), None
+        weight.grad = torch.ones_like(weight)
+    with serving(EmulatedDevice()) as device:
+        model = with_buffers(weights)
+        guard = gradsan.guard(torch.optim.AdamW(weights, fused=True), model, wait=False, max_norm=1.0)
+        for _ in range(3):
+            device.forget()
+            guard.step()
+        assert device.kernels() == ["scan"] * (1 + more) + ["judge_step"] + ["scale"] * (1 + more)
+        assert device.reads == 0
+
+
+@pytest.mark.parametrize("dtype", [*REAL, torch.complex64], ids=str)
+def test_a_buffer_of_any_dtype_is_measured_and_restored_by_the_device(emulator, dtype):
+    model = nn.Linear(1, 1)
+    good = torch.linspace(-3, 5, 5001).to(dtype)
+    model.register_buffer("kept", good.clone())
+    _, guard = guarded(model, wait=False)
+    guard.step()
+    bad = torch.linspace(-3, 5, 5001).index_fill(0, torch.tensor([7, 5000]), NAN).to(dtype)
+    model.kept.copy_(bad)
+    guard.step()  # without gradients, so that no launch of `scale` can serve
+    (found,), exact = guard.incident.broken, bad.to(torch.complex128).nan_to_num(0).abs()
+    assert (found.name, found.nan, found.max_abs) == ("kept", 2, pytest.approx(exact.max().item(), 1e-3))
+    assert found.norm == pytest.approx(exact.norm().item(), rel=1e-12)
+    assert "settle_buffers" in emulator.kernels()
+    assert_same_bits(model.kept, good)
+
+
+def assert_falls_back_to_waiting(device, cause):
+    with serving(device):
+        model, guard = guarded(wait=False)
+        with pytest.warns(RuntimeWarning, match=f"every step will wait.*{cause}") as caught:
+            for index, fault in enumerate([None, None, "input", None]):
+                device.forget()
+                train_step(model, guard, index, fault)
+        assert len(caught) == 1 and set(device.kernels()) == {"scan"}
+        assert_same_bits(snapshot(model, guard), snapshot(*bare_run([0, 1, 3])))
+
+
+def test_kernels_that_do_not_compile_leave_every_step_to_the_host():
+    class WithoutGuardKernels(EmulatedDevice):
+        def compile(self, source, kernel):
+            if source == "guard.cu":
+                raise CudaError("no such luck")
+            return super().compile(source, kernel)
+
+    assert_falls_back_to_waiting(WithoutGuardKernels(), "no such luck")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "right", "wrong", "cause"),
+    [
+        ("judge_step", "blockIdx.x < halves", "blockIdx.x < 2 && blockIdx.x < halves", "the evidence"),
+        ("settle_buffers", r"piece\(args, blockIdx.x", "piece(args, 0", "without gradients"),
+    ],
+)
+def test_kernels_that_give_a_wrong_answer_leave_every_step_to_the_host(kernel, right, wrong, cause):
+    sources = plant(kernel, "guard.cu", right, wrong)
+
+    class WithFault(EmulatedDevice):
+        def build(self, source, name, symbol):
+            self.sources = sources if name == kernel else SOURCES
+            return super().build(source, name, symbol)
+
+    assert_falls_back_to_waiting(WithFault(), f"known-answer check.*{cause}")
 
 
 def test_bad_step_is_named_without_reading_anything_back(emulator, caplog):
@@ -58,14 +143,16 @@ def capture(guard, emulator):
     kept = []
     with pytest.MonkeyPatch.context() as patch, emulator.capture() as graph:
         patch.setattr(DeviceJudge, "is_capturing", lambda self: True)
-        patch.setattr(guard.inner, "step", lambda: kept.append(guard.inner.found_inf))
+        patch.setattr(
+            type(guard.inner), "step", lambda inner: kept.extend((inner.grad_scale, inner.found_inf))
+        )
         guard.step()
 
     def replay():
         graph.replay()
-        guard.inner.found_inf = kept[-1]
+        guard.inner.grad_scale, guard.inner.found_inf = kept
         guard.inner.step()
-        del guard.inner.found_inf
+        del guard.inner.grad_scale, guard.inner.found_inf
 
     return replay
 

@@ -176,15 +176,29 @@ def test_model_that_moves_to_the_gpu_after_wrapping_is_protected(wait):
 
 
 @both_ways
-def test_large_integer_buffer_takes_no_more_gpu_memory_and_is_restored(wait):
+def test_large_buffer_has_its_nan_replaced_and_takes_gpu_memory_only_without_waiting(wait):
     run = Run(wait=wait)
+    run.model.register_buffer("table", torch.ones(2**24, device="cuda"))
     run.model.register_buffer("packed", torch.ones(2**24, dtype=torch.int32, device="cuda"))
     inputs = batches(4, bad=(3,))
     waiting_outcome(inputs[:1])  # cuBLAS takes its workspace
     before = torch.cuda.memory_allocated()
     for x in inputs[:3]:
         run.step(x)
-    assert torch.cuda.memory_allocated() - before < 2**24
+    assert torch.cuda.memory_allocated() - before < 2**24 + (0 if wait else run.model.table.nbytes)
+    run.model.table[:2] = torch.tensor([NAN, 2])
     run.model.packed += 1
     run.step(inputs[3])
-    assert run.model.packed.max() == 1
+    assert (run.model.table[:3].tolist(), run.model.packed.min().item()) == ([1, 2, 1], 2)
+
+
+def test_rollback_returns_to_the_bits_of_a_state_that_was_copied_beside_the_training():
+    run, past = Run(rollback=True), {}
+    for step, x in enumerate(batches(40), 1):
+        if step == 26:
+            run.model.out.bias.data[0] = NAN
+        run.step(x)
+        if run.guard.last.rolled_back is not None:
+            break
+        past[step] = snapshot(run.model, run.guard)
+    assert_same_bits(snapshot(run.model, run.guard), past[run.guard.last.rolled_back])

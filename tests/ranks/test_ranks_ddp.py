@@ -332,17 +332,3 @@ def test_without_waiting_all_ranks_raise_at_the_same_step():
         for step in range(10):
             run.step(step, poison=step > 0)
     assert_all_agree(step)
-
-
-@on_ranks(2)
-def test_wait_false_is_refused_wherever_the_ranks_must_agree():
-    with pytest.raises(ValueError, match=r"sharded.*wait=True"):
-        Run("fsdp2", optimizer=FUSED, wait=False)
-    run = Run("ddp", optimizer=FUSED, wait=False)
-    run.step(0)
-    with pytest.raises(ValueError, match=r"watch.*wait=True"):
-        run.optimizer.watch(loss=1.0)
-    run = Run("ddp", optimizer=FUSED, wait=False)
-    gradsan.name_ranks(run.model)
-    with pytest.raises(ValueError, match=r"name_ranks.*wait=True"):
-        run.step(0)

@@ -38,9 +38,9 @@ def skips_clips_and_stops(kind, device):
         run.optimizer.step()
 
 
-def stops_without_waiting(device):
+def stops_without_waiting(kind, device):
     fused = functools.partial(torch.optim.AdamW, fused=True)
-    run = Run("ddp", device=device, optimizer=fused, wait=False, patience=2)
+    run = Run(kind, device=device, optimizer=fused, wait=False, patience=2)
     with pytest.raises(gradsan.NonFiniteError, match="step 3 stopped"):
         for step in range(1, 100):
             run.step(step, poison=step > 1)
@@ -54,4 +54,5 @@ def stops_without_waiting(device):
 def test_one_rank_under_ddp_fsdp2_and_fsdp1(backend, device):
     for kind in ("ddp", "fsdp2", "fsdp1"):
         run_on_ranks(1, skips_clips_and_stops, kind, device, backend=backend)
-    run_on_ranks(1, stops_without_waiting, device, backend=backend)
+    for kind in ("ddp", "fsdp2"):
+        run_on_ranks(1, stops_without_waiting, kind, device, backend=backend)

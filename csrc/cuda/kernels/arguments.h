@@ -3,6 +3,7 @@
 
 #include "core/edits.h"
 #include "core/record.h"
+#include "guard/pieces.h"
 
 namespace gradsan {
 
@@ -68,6 +69,7 @@ template <class Table>
 struct ScaleArgs {
   const double* device_factor;  // where null, `factor` holds
   double factor;
+  SettleArgs buffers;  // the guard's, which ride along to save a launch
   Table table;
 };
 
@@ -75,7 +77,7 @@ struct ScaleArgs {
 static_assert(sizeof(Span) == 32 && sizeof(Outputs) == 88 && sizeof(Arrivals) == 1552);
 static_assert(sizeof(ShortTable) == 840 && sizeof(LongTable) == 15880);
 static_assert(sizeof(ScanArgs<LongTable>) == sizeof(LongTable) + 112);
-static_assert(sizeof(ScaleArgs<LongTable>) == sizeof(LongTable) + 16);
+static_assert(sizeof(ScaleArgs<LongTable>) == sizeof(LongTable) + 40);
 static_assert(sizeof(ScanArgs<LongTable>) <= 32764, "the limit on kernel parameters from CUDA 12.1");
 
 }  // namespace gradsan

@@ -1,11 +1,16 @@
 // Multiplies arrays of finite values by a factor that the host need not know. 0 clears bad values too.
+#include "cuda/kernels/thread_block.cuh"
 #include "cuda/kernels/tile.cuh"
 
 namespace gradsan {
 
 // The grid may be smaller than the work, since in the usual step every block returns at once.
+// Left to aim for more than two blocks on a multiprocessor, the compiler spills registers for bfloat16.
 template <class F, class Table>
-__global__ void __launch_bounds__(kThreads) scale(const __grid_constant__ ScaleArgs<Table> args) {
+__global__ void __launch_bounds__(kThreads, 2) scale(const __grid_constant__ ScaleArgs<Table> args) {
+  for (u32 piece = blockIdx.x; piece < args.buffers.piece_count; piece += gridDim.x)
+    settle_piece(args.buffers, piece, ThreadBlock{});
+
   const double factor = args.device_factor ? *args.device_factor : args.factor;
   if (factor == 1) return;
   const Multiplier<F> multiplier(factor);

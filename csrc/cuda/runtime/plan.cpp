@@ -82,11 +82,14 @@ void Plan::scan(const Outputs& outputs, const std::optional<Fills>& fills, const
   has_long_table_ ? send(ScanArgs<LongTable>{}) : send(ScanArgs<ShortTable>{});
 }
 
-void Plan::scale(double factor, const double* device_factor, const Launch& launch) const {
+void Plan::scale(double factor, const double* device_factor, SettleArgs buffers, const Launch& launch) const {
   const auto send = [&](auto&& args) {
-    args.factor = factor, args.device_factor = device_factor;
-    pack(args.table, false,
-         [&](FormatId format) { launch(format, std::min(args.table.chunks, kMostScaleBlocks), &args); });
+    args.factor = factor, args.device_factor = device_factor, args.buffers = buffers;
+    pack(args.table, false, [&](FormatId format) {
+      const u32 work = std::max(args.table.chunks, u32(args.buffers.piece_count));
+      launch(format, std::min(work, kMostScaleBlocks), &args);
+      args.buffers = {};  // the first launch has settled them
+    });
   };
   has_long_table_ ? send(ScaleArgs<LongTable>{}) : send(ScaleArgs<ShortTable>{});
 }

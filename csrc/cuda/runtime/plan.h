@@ -42,7 +42,7 @@ class Plan {
   i64 partial_bytes() const;
 
   void scan(const Outputs& outputs, const std::optional<Fills>& fills, const Launch& launch) const;
-  void scale(double factor, const double* device_factor, const Launch& launch) const;
+  void scale(double factor, const double* device_factor, SettleArgs buffers, const Launch& launch) const;
 
  private:
   i64 chunks_of(const Entry& entry) const;

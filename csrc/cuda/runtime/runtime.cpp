@@ -89,7 +89,7 @@ std::unique_ptr<DeviceLedger> Runtime::scan(Entries& entries, int place, bool de
 }
 
 bool Runtime::scale(Entries& entries, int place, double factor, const double* device_factor,
-                    py::handle admit) {
+                    SettleArgs buffers, py::handle admit) {
   const Plan plan(entries, place, Operation::kScale, geometry_);
   const std::optional<Functions> functions = functions_for(plan, admit);
   if (!functions) return false;
@@ -99,7 +99,7 @@ bool Runtime::scale(Entries& entries, int place, double factor, const double* de
   const auto launch = [&](FormatId format, u32 blocks, const void* argument) {
     gpu_->launch((*functions)[format], blocks, geometry_.threads, argument, stream.handle);
   };
-  without_gil(*gpu_, [&] { plan.scale(factor, device_factor, std::ref(launch)); });
+  without_gil(*gpu_, [&] { plan.scale(factor, device_factor, buffers, std::ref(launch)); });
   return true;
 }
 

@@ -34,7 +34,8 @@ class Runtime : public std::enable_shared_from_this<Runtime> {
   // Null and false mean declined.
   std::unique_ptr<DeviceLedger> scan(Entries& entries, int place, bool detail,
                                      const std::optional<Fills>& fills, ClipRequest clip, py::handle admit);
-  bool scale(Entries& entries, int place, double factor, const double* device_factor, py::handle admit);
+  bool scale(Entries& entries, int place, double factor, const double* device_factor, SettleArgs buffers,
+             py::handle admit);
 
   // Returns whether a graph captured the launch.
   bool launch(Function function, u32 blocks, u32 threads, const void* argument) const;

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 _DEEPSPEED_MODULES = ("deepspeed.runtime", "accelerate.utils.deepspeed")
 _STEP_IN_BACKWARD = ("LayerWiseDummyOptimizer", "Lomo", "AdaLomo")
@@ -36,6 +37,25 @@ def unscales_itself(optimizer: Optimizer) -> bool:
 def can_skip_on_device(optimizer: Optimizer) -> bool:
     obeys = isinstance(optimizer, _FUSED) or unscales_itself(optimizer)
     return obeys and all(group.get("fused") for group in optimizer.param_groups)
+
+
+def divides_unobserved(optimizer: Optimizer) -> bool:
+    """Whether it divides the gradients by its `grad_scale` before any other code can read them.
+
+    Its kernel writes the quotients back, so a hook that runs after the step sees true gradients.
+    """
+    attributes = vars(optimizer)
+    step = attributes.get("step")
+    return (
+        type(optimizer) in _FUSED
+        and can_skip_on_device(optimizer)
+        and not (attributes.get("_optimizer_step_pre_hooks") or _global_optimizer_pre_hooks)
+        # A scheduler's patch only counts the calls. One that wraps it has copied its mark.
+        and (
+            step is None
+            or (hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is type(optimizer).step)
+        )
+    )
 
 
 def is_of_deepspeed(optimizer: object) -> bool:

@@ -53,6 +53,14 @@ class Team:
         """Of a list of numbers, or of a list of such lists."""
         return self._reduce(_doubles(numbers), dist.ReduceOp.SUM).tolist()
 
+    def sum_in_place(self, tensor: Tensor) -> None:
+        """Where it lies, if the backend can reach it there. NCCL then does not make the host wait."""
+        for axis, device in zip(self._axes, self._devices, strict=True):
+            reached = tensor if tensor.device.type in device_types(axis) else tensor.to(device)
+            dist.all_reduce(reached, dist.ReduceOp.SUM, axis)
+            if reached is not tensor:
+                tensor.copy_(reached)
+
     def max(self, numbers: Sequence[float]) -> Any:
         """None of them may be NaN, which a backend may drop."""
         return self._reduce(_doubles(numbers), dist.ReduceOp.MAX).tolist()

@@ -71,17 +71,18 @@ class Sharding:
     def _weigh(self, holders: int) -> None:
         """A value that n ranks hold weighs 1/n on each."""
         self.weights = [layout.shards / holders for layout in self._layouts]
-        self._uniform = len(set(self.weights)) == 1
+        # For a vote: one weight for the total where all are alike, and else one for each gradient.
+        self.shares = self.weights[:1] if len(set(self.weights)) == 1 else self.weights
 
     def shards(self) -> Sequence[Any]:
         """For `collect_grads`. A gradient that is still a partial sum is reduced first, by a collective."""
         dtensor = dtensor_class()
         return [_shard_of(p) if isinstance(p, dtensor) else p for p in self._parameters]
 
-    def tally(self, stats: Stats, unit: float = 1.0) -> list[float]:
+    def tally(self, stats: Stats) -> list[float]:
         """This rank's part of the total, from a scan of `shards()`."""
-        weighted = [(TOTAL, self.weights[0])] if self._uniform else list(enumerate(self.weights))
-        return _native.tally(stats._ledger(), weighted, unit)
+        weighted = [(TOTAL, self.weights[0])] if len(self.shares) == 1 else list(enumerate(self.weights))
+        return _native.tally(stats._ledger(), weighted, 1.0)
 
     def norm_dtype(self) -> torch.dtype:
         """From the parameters, since a rank may have none of their gradients."""

@@ -8,19 +8,23 @@ import math
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from gradsan import _native
 from gradsan._native import Batch
 from gradsan.backends import chosen
 from gradsan.backends.portable import PortableBackend
-from gradsan.compat.grad_scaler import forget_scaling
 from gradsan.compat.optimizers import can_skip_on_device
-from gradsan.guarding.device_kernels import DeviceKernels, can_copy, has_kernels
-from gradsan.guarding.findings import Findings, NamedRows
+from gradsan.guarding.device_kernels import DeviceKernels, Pair, Voters
+from gradsan.guarding.findings import NOTHING, Findings, NamedRows
 from gradsan.guarding.judge import HostJudge
+from gradsan.guarding.known_answer import has_kernels
 from gradsan.guarding.options import Options
 from gradsan.guarding.report.log import GuardLog
+from gradsan.guarding.report.queue import lockstep_delay
+from gradsan.guarding.state.buffer_copy import BufferCopy
 from gradsan.guarding.state.model_state import ModelState
+from gradsan.guarding.state.tensors import is_readable
 from gradsan.guarding.state.weights import WeightScan
 from gradsan.stats import Stats
 from gradsan.text import printable
@@ -92,6 +96,9 @@ class DeviceJudge:
             and not any(entry.was_written() for entry in self._left_to_host)
             and all(math.isfinite(rate) for rate in rates if not isinstance(rate, Tensor) or rate.is_cpu)
             and self._kernels.queue.has_room(len(findings.terms), *self._sizes())
+            and (self._host.ranks.topology is None or len(findings.terms) <= _native.MOST_TERMS_IN_VOTE)
+            and not self._host.held.has_news()  # if every rank has read it early, all wait and can tell it
+            and has_kernels(self._kernels.device)
         )
 
     def _sizes(self) -> tuple[int, int]:
@@ -117,7 +124,6 @@ class DeviceJudge:
     def prepare_to_wait(self) -> None:
         if self.is_capturing():
             raise ValueError(_MUST_WAIT)
-        self._release_optimizers()  # Ctrl-C may have cut `abandon` short
         self.check_setup()
 
     def hand_back(self) -> None:
@@ -134,16 +140,21 @@ class DeviceJudge:
         if not parameters or not has_kernels(device := parameters[0].device):
             return  # the kernels have failed, a warning has said so, and the host judges every step
         self._never_updated = [parameter for parameter in parameters if parameter not in self._updated]
-        copied = {entry for entry in state.buffers.name_of if can_copy(entry, device)}
-        self._copied = [t for entry in copied for t in (entry.live, entry.copy) if t is not None]
+        copied = {entry: pair for entry in state.buffers.name_of if (pair := _pair_of(entry, device))}
+        self._copied = [tensor for pair in copied.values() for tensor in pair]
         self._left_to_host = [entry for entry in state.buffers.name_of if entry not in copied]
         if any(entry.is_statistic and entry.live is not None for entry in self._left_to_host):
             return  # BatchNorm's writes do not show in `was_written`
 
         if self._kernels is None or self._kernels.device != device:
-            self._kernels = DeviceKernels(device, self._options.check_interval, self._log)
+            self._kernels = DeviceKernels(device, self._options.check_interval, self._log.warn)
         self._kernels.queue.make_room(len(findings.terms) if findings else 0, *self._sizes())
-        self._kernels.upload(self._host.record, state.buffers, copied)
+        small = list(map(copied.get, state.buffers.small))
+        large = [copied[entry] for entry in state.buffers.large if entry in copied]
+        voters = None
+        if (topology := self._host.ranks.topology) is not None:
+            voters = Voters(topology.team.size, topology.sharding.shares, topology.team.sum_in_place)
+        self._kernels.upload(self._host.record, state.buffers.kinds, small, large, voters)
         self._setup, self._has_record = self._read_setup(), True
 
     def loaded(self) -> None:
@@ -155,25 +166,28 @@ class DeviceJudge:
 
     def abandon(self) -> None:
         self._setup = None  # the queue may have been left halfway, so the next step hears all
-        self._release_optimizers()
-
-    def _release_optimizers(self) -> None:
-        for optimizer in self._state.tensors.optimizers:
-            forget_scaling(optimizer)
 
     # One step
 
     def scan_buffers(self) -> Stats:
-        return self._state.buffers.scan(with_copies=True)
+        return NOTHING  # the judging kernel reads them itself
 
     def decide(self, gradients: Batch, findings: Findings) -> bool:
         kernels, capturing = self._kernels, self.is_capturing()
         assert kernels is not None
+        fused, votes = self._host.fused, self._host.ranks.must_vote()
+        if votes and capturing:
+            raise ValueError("these ranks must agree on each step, which a CUDA graph's replays would hide")
+        if votes:
+            findings.consensus = _native.Consensus()  # the report brings the true one
+        divides = fused.can_divide(gradients, findings.scaling)
+
         self._has_queued = True  # before the launch, so that an interrupt cannot hide that from the host
         ticket = kernels.queue.issue_ticket(findings, self._state.buffers.names, capturing)
-        kernels.judge(ticket, gradients, findings)
-        for optimizer in self._state.tensors.optimizers:
-            optimizer.found_inf = kernels.found_inf  # type: ignore[attr-defined]
+        kernels.judge(ticket, gradients, findings, votes, divides)
+        if findings.gradients.backend == "cpu":  # whose answer is there already
+            divides = divides and kernels.divisor.item() != 1
+        fused.give(kernels.divisor if divides else None, kernels.found_inf)
         if not capturing:
             if kernels.queue.next_step in self._weight_scans:  # like that scan, it arrives with the report
                 rows = findings.gradients.tensor.to("cpu", non_blocking=True)
@@ -183,7 +197,7 @@ class DeviceJudge:
 
     def commit(self, findings: Findings) -> Iterator[Findings]:
         assert self._kernels is not None
-        self._release_optimizers()
+        self._host.fused.take_back()
         if self.is_capturing():
             return
         queue, weights = self._kernels.queue, self._state.weights
@@ -191,6 +205,12 @@ class DeviceJudge:
         if weights.due:
             self._weight_scans[queue.next_step] = self._state.scan_weights(waits=False)
             weights.scanned()
+
+    def release(self) -> Iterator[Findings]:
+        """After each step, whoever judged it: the steps that all ranks now report together."""
+        if (topology := self._host.ranks.topology) is not None:
+            unheard = 0 if self._kernels is None else self._kernels.queue.unheard
+            yield from self._host.release(max(lockstep_delay(topology.sharding.device) - unheard, 0))
 
     def finish(self) -> Iterator[Findings]:
         """Waits for the device, and gives the unreported steps. The last has all its figures."""
@@ -218,3 +238,15 @@ class DeviceJudge:
             state.check_weights(findings)
         self._host.conclude(findings, may_wait=stops)
         return findings
+
+
+def _pair_of(entry: BufferCopy, device: torch.device) -> Pair | None:
+    """The buffer and its copy, if they are the same run of readable bytes on this device."""
+    live, copy = entry.live, entry.copy
+    if live is None or copy is None or type(live) not in (Tensor, nn.Parameter) or not entry.fits():
+        return None
+    if live.device != device or live is not entry.tensor or live.is_conj() or live.is_neg():
+        return None
+    strides = zip(live.shape, live.stride(), copy.stride(), strict=True)
+    alike = all(size == 1 or ours == theirs for size, ours, theirs in strides)
+    return (live, copy) if alike and is_readable(live) else None

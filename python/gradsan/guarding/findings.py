@@ -80,8 +80,11 @@ class Findings:
     damage: Damage | None = None
     passes: int = 0  # calls of accumulate()
     dropped: Sequence[tuple[int, "Findings"]] = ()  # the passes that it took back, numbered from 1
+    refusal: Exception | None = None  # why this rank cannot take the step, where the others hear that late
 
     # Decided.
+    consensus: _native.Consensus | None = None  # if the ranks voted
+    is_held: bool = False  # from being reported, until all ranks have heard of it
     verdict: _native.Verdict = _native.Verdict()  # noqa: RUF009, it is replaced and never written to
     restored: Sequence[TensorFigures] = ()  # buffers that had gone bad
     suspects: Sequence[TensorFigures] = ()  # plain attributes that are non-finite

@@ -1,7 +1,7 @@
 """Where a step is decided. The rules are in csrc/guard/verdict.h, and both judges run that source."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import torch
@@ -10,7 +10,9 @@ from gradsan import _native
 from gradsan._native import Batch
 from gradsan.compat.optimizers import has_step_hooks
 from gradsan.guarding.findings import Findings
+from gradsan.guarding.fused import FusedHandover
 from gradsan.guarding.ranks import Ranks
+from gradsan.guarding.report.held import HeldReports
 from gradsan.guarding.state.model_state import ModelState
 from gradsan.ops import scale
 from gradsan.stats import Stats
@@ -27,15 +29,18 @@ class Judge(Protocol):
 
 
 class HostJudge:
-    """Waits for the scan, so it can do what a device cannot: ask other ranks, and follow any change."""
+    """Waits for the scan, so it can do what a device cannot: follow any change."""
 
     def __init__(self, record: _native.GuardRecord, state: ModelState, ranks: Ranks) -> None:
         self.record, self._state, self.ranks = record, state, ranks
+        self.fused = FusedHandover(state.tensors, ranks, clips=record.max_norm != _native.NO_LIMIT)
+        self.held = HeldReports()
 
     def scan_buffers(self) -> Stats:
         return self._state.buffers.scan()
 
     def decide(self, gradients: Batch, findings: Findings) -> bool:
+        self.fused.take_back()
         findings.fetch()
         totals = self.totals(gradients, findings)
         self.ranks.agree(totals, findings)
@@ -44,7 +49,11 @@ class HostJudge:
         findings.verdict = verdict = _native.judge(self.record, totals)
 
         if (factor := verdict.factor) != 1:
-            scale(gradients, factor)
+            divisor = _native.divisor_for(verdict, totals.grad_scale)
+            if divisor and self.fused.can_divide(gradients, findings.scaling):
+                self.fused.give_divisor(divisor, gradients)
+            else:
+                scale(gradients, factor)
         if totals.overflow or findings.dropped:
             # The scaler has not seen the passes that were taken back, nor the other ranks: even
             # ShardedGradScaler leaves those to an optimizer that unscales by itself.
@@ -74,6 +83,7 @@ class HostJudge:
         return totals
 
     def commit(self, findings: Findings) -> Iterable[Findings]:
+        self.fused.take_back()
         state, verdict = self._state, findings.verdict
         buffers, is_due = state.buffers, state.weights.count(verdict)
         outdated = is_due and buffers.notice_written_parameters()
@@ -101,9 +111,39 @@ class HostJudge:
             and (verdict.reason in ("loss", "gradient", "caller") or verdict.stop)
         ):
             findings.suspects, findings.packed = self._state.suspects(), self._state.packed_weights()
-        self.ranks.confer(findings)
-        if findings.damage:
-            verdict.stop, verdict.is_news = verdict.stop or "damage", True
+        topology = self.ranks.topology
+        if (
+            findings.consensus is not None
+            and self.record.stops_are_final
+            and topology
+            and topology.team.size > 1
+        ):
+            self.held.hold(findings)
+        else:
+            self.ranks.confer(findings)
+            _stop_on_damage(findings)
+
+    def release(self, room: int) -> Iterator[Findings]:
+        """The held steps but for so many of the latest. All ranks must ask for the same steps."""
+        for findings in self.held.due(room):
+            is_untold, findings.is_held = findings.is_held, False
+            self.ranks.confer(findings)
+            if is_untold:
+                yield _stop_on_damage(findings)
+
+    def release_alone(self) -> Iterator[Findings]:
+        """All held steps, with this rank's evidence alone: no further step may come."""
+        self.ranks.forget_damage()
+        for findings in self.held.give_up():
+            findings.is_held = False
+            self.ranks.speak_alone(findings)
+            yield _stop_on_damage(findings)
+
+
+def _stop_on_damage(findings: Findings) -> Findings:
+    if findings.damage:
+        findings.verdict.stop, findings.verdict.is_news = findings.verdict.stop or "damage", True
+    return findings
 
 
 def count_dropped(totals: _native.Totals, findings: Findings, policy: str) -> None:

@@ -1,5 +1,6 @@
 """The loss terms that `watch` was given since the last step."""
 
+import functools
 import math
 from collections.abc import Mapping
 from numbers import Real
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradsan.arrays import local_part
+from gradsan.distributed.collectives import fingerprint
 
 _MOST_VALUES = 1024  # of one term, in a loop that watches and never steps
 
@@ -77,6 +79,12 @@ def _combine(values: list[Any]) -> Term:
 def merged(first: Term, second: Term) -> Term:
     """Of two ranks, on the host."""
     return Term(first.sum + second.sum, first.mean if math.isfinite(first.mean) else second.mean)
+
+
+@functools.lru_cache(1024)
+def name_hash(name: str) -> int:
+    """Stands for a term's name where ranks vote on a device."""
+    return fingerprint(name, 8)
 
 
 def nonfinite(terms: Mapping[str, Term]) -> list[str]:

@@ -1,11 +1,11 @@
 """Gives every rank the same verdict, by one small all-reduce, or by none where DDP has seen to that."""
 
-import math
 import weakref
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -20,7 +20,8 @@ from gradsan.distributed.collectives import Group, has_ranks
 from gradsan.distributed.rank_hook import Passes, rank_hooks, take_passes
 from gradsan.distributed.sharding import Shard
 from gradsan.distributed.topology import Topology
-from gradsan.guarding.findings import Blame, Damage, Findings
+from gradsan.guarding.findings import NOTHING, Blame, Damage, Findings
+from gradsan.guarding.loss_terms import name_hash
 from gradsan.guarding.options import Options
 from gradsan.guarding.pooling import pool_evidence, pool_terms
 from gradsan.guarding.report import messages
@@ -28,21 +29,7 @@ from gradsan.guarding.report.log import GuardLog
 from gradsan.guarding.state.tensors import GuardedTensors
 from gradsan.ops import measure
 
-_NEEDS_WAITING = "so the ranks must agree on each step, which they do on the host. Use wait=True."
-
-
-class Votes(NamedTuple):
-    """What a rank adds to its tally. After the all-reduce, how many ranks said so."""
-
-    idle: float = 0
-    failed: float = 0  # the guard has refused the step, or the caller has given it up
-    overflow: float = 0
-    square_overflows: float = 0
-    bad_buffers: float = 0
-    damage: float = 0
-    nonfinite_terms: float = 0
-    finite_loss: float = 0
-    loss: float = 0  # the sum of those
+_NEEDS_WAITING = "for which the ranks must hear of each step at once. Use wait=True."
 
 
 class Ranks:
@@ -54,11 +41,10 @@ class Ranks:
         self._tensors, self._options, self.process_group, self._log = tensors, options, group, log
         self.topology: Topology | None = None
         self.join = JoinStatus()
+        self._rank = 0
         self.is_idle = False  # whether this rank has run out of data, under Join
         self._any_unaveraged: bool | None = None  # None until the ranks have compared their parameters
         self._watches = self._has_watched = False  # in this step, and in any
-        self._agreed = False  # whether the latest step made the all-reduce
-        self._is_shared_fault = False  # whether all ranks know that the latest step had one
         self._passes: Passes = []
         self._untold: Damage | None = None  # found after an update, for the next all-reduce to carry
         self._faults: Counter[int] = Counter()
@@ -67,6 +53,7 @@ class Ranks:
     def survey(self, may_communicate: bool = True) -> None:
         tensors, topology = self._tensors, None
         if has_ranks():
+            self._rank = dist.get_rank()  # a last report may come after the process group has ended
             topology = Topology(tensors.optimizers, tensors.parameters, tensors.modules, self.process_group)
             compares = topology.needs_comparing and self._any_unaveraged is None and may_communicate
             if compares and not self.join.leaves_guard_out(topology.ddps):
@@ -83,12 +70,14 @@ class Ranks:
             [Shard(None)] * len(self._tensors.parameters) if self.is_idle else self.topology.sharding.shards()
         )
 
+    def has_copies(self) -> bool:
+        """Whether other ranks hold some of the very values that this one does."""
+        return self.topology is not None and any(share < 1 for share in self.topology.sharding.shares)
+
     # Whether to agree. The answer must be the same on every rank, or some would wait for ever.
 
     def expect_terms(self) -> None:
         """`watch` was called, if only with nothing. From now on a rank may leave it out in some steps."""
-        if self.topology is not None and not self._options.wait and self.topology.team.size > 1:
-            raise ValueError(f"watch() was called, {_NEEDS_WAITING}")
         self._watches = self._has_watched = True
 
     @never_compiled
@@ -139,8 +128,12 @@ class Ranks:
         return reason is not None
 
     def _refuse_not_waiting(self) -> None:
-        if not self._options.wait and self.topology and (reason := self._why_agree(self.topology)):
-            raise ValueError(f"{reason}, {_NEEDS_WAITING}")
+        if self._options.wait or (topology := self.topology) is None:
+            return
+        if self._options.rollback and topology.team.size > 1:
+            raise ValueError(f"rollback=True is given, {_NEEDS_WAITING}")
+        if any(ddp in rank_hooks for ddp in topology.ddps):
+            raise ValueError(f"name_ranks is in use, {_NEEDS_WAITING}")
 
     def prepare_to_join(self) -> None:
         self.survey()
@@ -158,60 +151,37 @@ class Ranks:
 
     # One step
 
-    def agree(self, totals: _native.Totals, findings: Findings) -> None:
-        """Turns this rank's totals into those of the whole team."""
+    def must_vote(self) -> bool:
+        """Whichever judge has the step asks this, once."""
         if (topology := self.topology) is None:
-            return
+            return False
         self._passes = take_passes(topology.ddps)
         try:
-            self._agreed = self._must_agree(topology)
+            return self._must_agree(topology)
         finally:
             self._watches = False
-        if self._agreed:
-            self.add_up(topology, totals, findings)
+
+    def agree(self, totals: _native.Totals, findings: Findings) -> None:
+        """Turns this rank's totals into those of the whole team."""
+        if self.topology is not None and self.must_vote():
+            self.add_up(self.topology, totals, findings)
 
     def add_up(self, topology: Topology, totals: _native.Totals, findings: Findings) -> None:
-        """The all-reduce."""
-        collapsed = not totals.grad_scale > _native.COLLAPSED_SCALE
-        unit = 1.0 if collapsed else totals.grad_scale
-        has_loss = math.isfinite(totals.loss)
-        own = Votes(
-            idle=self.is_idle,
-            failed=totals.given_up,
-            overflow=totals.overflow or collapsed,
-            square_overflows=totals.square_overflows,
-            bad_buffers=totals.bad_buffers,
-            damage=totals.damage,
-            nonfinite_terms=totals.terms in ("partly finite", "bad"),
-            finite_loss=has_loss,
-            loss=totals.loss if has_loss else 0,
-        )
-        tally, votes = _vote(topology, topology.sharding.tally(findings.gradients, unit), own)
-        for rank, refusal in topology.team.gather(None).items() if votes.failed else ():
-            raise ValueError(f"rank {rank} cannot take this step: {refusal}")
-
-        share = 1 - votes.idle / topology.team.size  # of the copies that took part
-        whole = _native.totals_of(_native.ledger_of_tallies([[n / share for n in tally]], ()), False, 1.0)
-        totals.norm, totals.nonfinite = whole.norm * unit, whole.nonfinite
-        for flag in ("overflow", "square_overflows", "bad_buffers", "damage"):
-            setattr(totals, flag, getattr(votes, flag) > 0)
-        totals.given_up = votes.failed > 0
-        self._agree_on_terms(totals, findings, votes)
-        self._is_shared_fault = totals.bad_buffers
-
-    def _agree_on_terms(self, totals: _native.Totals, findings: Findings, votes: Votes) -> None:
-        assert self.topology is not None
-        totals.terms = "finite" if votes.finite_loss else "unwatched"
-        if votes.nonfinite_terms and (totals.nonfinite or totals.overflow):  # skipped, whichever they are
-            totals.terms = "partly finite" if votes.finite_loss else "bad"
-        elif votes.nonfinite_terms:
-            findings.own_terms, findings.terms = (
-                findings.terms,
-                pool_terms(self.topology.team, findings.terms),
-            )
-            for term in findings.terms.values():
+        """The all-reduce, by the rules of csrc/guard/votes.h. Other ranks may bring their devices' votes."""
+        team, sharding = topology.team, topology.sharding
+        votes = _native.votes_of(totals, findings.gradients._ledger(), sharding.shares, self.is_idle)
+        if self._options.wait:
+            summed = team.sum(votes)
+        else:
+            votes += _native.late_votes_of([(name_hash(name), t.mean) for name, t in findings.terms.items()])
+            ballot = torch.tensor(votes, dtype=torch.float64, device=sharding.device)
+            team.sum_in_place(ballot)
+            summed = ballot.tolist()
+        findings.consensus = consensus = _native.count_votes(totals, summed, team.size)
+        if consensus.all_wait:
+            _follow_up(topology, findings, consensus)
+            for term in findings.terms.values() if consensus.hangs_on_terms else ():
                 totals.add_term(*term)
-        totals.loss = votes.loss / votes.finite_loss if votes.finite_loss else math.nan
 
     def highest(self, number: float) -> float:
         """A collective."""
@@ -225,8 +195,17 @@ class Ranks:
         """This rank cannot get as far as `agree`, where the others are waiting for it."""
         topology = self.topology
         if topology is not None and self._options.wait and self._must_agree(topology):
-            _vote(topology, [0.0] * _native.TALLY_SIZE, Votes(failed=1))
+            totals = _native.totals_of(NOTHING._ledger(), False, 1.0)
+            totals.given_up = True
+            topology.team.sum(_native.votes_of(totals, NOTHING._ledger(), (), False))
             topology.team.gather(str(error))
+
+    def hear_late(self) -> bool:
+        """Whether there are ranks that vote on this step, and may not learn its outcome until later."""
+        topology = self.topology
+        if topology is None or self._options.wait or topology.team.size == 1:
+            return False
+        return self._must_agree(topology)
 
     def others_await_verdict(self) -> bool:
         """After this rank's closure has raised: whether it got through the backward pass, as they then did.
@@ -281,29 +260,52 @@ class Ranks:
 
     def confer(self, findings: Findings) -> None:
         """Completes the findings with those of the other ranks, and says whether this one logs them."""
-        topology, verdict = self.topology, findings.verdict
+        topology, verdict, consensus = self.topology, findings.verdict, findings.consensus
         if topology is None:
             return
         gradient = self._first_gradient()
         self._last_gradient = None if gradient is None else (weakref.ref(gradient), version_of(gradient))
-        untold, self._untold = self._untold, None
-        findings.damage = findings.damage and (untold or findings.damage)  # the earlier check knew its update
-        rank = dist.get_rank()
+        if findings.damage and self._untold:  # the earlier check knew its update
+            findings.damage = self._untold
+        was_warned = self._untold is not None
+        if self._options.wait or verdict.stop:  # without waiting, the step that carries it may come later
+            self._untold = None
 
-        is_fault = bool(verdict.skipped or verdict.repaired)
-        if self._agreed and (is_fault or self._is_shared_fault):
-            self._pool(topology, findings, self._passes)
-            return
-        if self._agreed and findings.damage:  # the others do not know, and this step has had its collective
-            found = messages.bad_values(findings.damage.tensors)
-            self._log.warn(f"step {verdict.step} left {found} on rank {rank}. The next will stop.")
-            self._untold, findings.damage = findings.damage, None
+        if consensus is not None:
+            pools = verdict.skipped or verdict.repaired or consensus.bad_buffers
+            if not consensus.all_wait and (pools or consensus.hangs_on_terms):
+                findings.fetch()
+                _follow_up(topology, findings, consensus)
+            if pools:
+                self._pool(topology, findings, self._passes)
+                return
+            if findings.damage:  # the others do not know, and this step has had its collective
+                if not was_warned:
+                    found, rank = messages.bad_values(findings.damage.tensors), self._rank
+                    which = "The next" if self._options.wait else "A later step"
+                    self._log.warn(f"step {verdict.step} left {found} on rank {rank}. {which} will stop.")
+                self._untold, findings.damage = findings.damage, None
+        self.speak_alone(findings)
+
+    def forget_damage(self) -> None:
+        """A load replaces the weights that the other ranks had yet to hear of."""
+        self._untold = None
+
+    def speak_alone(self, findings: Findings) -> None:
+        """Says whether this rank logs findings that were not pooled."""
+        assert self.topology is not None
+        verdict = findings.verdict
         is_own = bool(findings.damage or (findings.restored and not verdict.skipped))
-        is_alone = is_fault and self.join.leaves_guard_out(topology.ddps)
-        findings.blame = Blame(rank, self._log.leads or is_own or is_alone)
+        is_alone = bool(verdict.skipped or verdict.repaired) and self.join.leaves_guard_out(
+            self.topology.ddps
+        )
+        findings.blame = Blame(self._rank, self._log.leads or is_own or is_alone)
 
 
-def _vote(topology: Topology, own_tally: list[float], own: Votes) -> tuple[list[float], Votes]:
-    """The one all-reduce of a step."""
-    summed = topology.team.sum([*own_tally, *own])
-    return summed[: _native.TALLY_SIZE], Votes(*summed[_native.TALLY_SIZE :])
+def _follow_up(topology: Topology, findings: Findings, consensus: _native.Consensus) -> None:
+    """Asks the ranks what their votes could not say."""
+    if consensus.failed:
+        for rank, refusal in topology.team.gather(findings.refusal and str(findings.refusal)).items():
+            raise findings.refusal or ValueError(f"rank {rank} cannot take this step: {refusal}")
+    if consensus.hangs_on_terms:
+        findings.own_terms, findings.terms = findings.terms, pool_terms(topology.team, findings.terms)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradsan._native import Batch
-from gradsan.arrays import collect_grads
+from gradsan.arrays import collect, collect_grads
 from gradsan.compat.dynamo import compiles_only_callees, never_compiled
 from gradsan.compat.grad_scaler import NO_SCALER, Scaling
 from gradsan.distributed.collectives import Group
@@ -107,9 +107,19 @@ class StepRunner:
             findings.gradients = measure(gradients, False, self._repair)
             findings.buffers = judge.scan_buffers()
         except (TypeError, ValueError, torch.OutOfMemoryError) as error:
+            if self.device is not None and not self.device.is_capturing() and self.ranks.hear_late():
+                return self.host, self._refuse_late(findings, error), findings
             self.ranks.share_failure(error)  # the others are waiting to agree
             raise
         return judge, gradients, findings
+
+    def _refuse_late(self, findings: Findings, error: Exception) -> Batch:
+        """Gives the step up, so that this rank stays in step with those whose devices skip it."""
+        self._take_back()
+        findings.given_up, findings.refusal = True, copy.copy(error)  # a traceback would hold tensors
+        nothing = collect(dict.fromkeys(self.state.tensors.names), write=True)
+        findings.gradients, findings.buffers = measure(nothing), self.host.scan_buffers()
+        return nothing
 
     @never_compiled
     def _decide(self, judge: Judge, gradients: Batch, findings: Findings) -> bool:
@@ -126,6 +136,8 @@ class StepRunner:
         try:
             for decided in judge.commit(findings):  # this step, or earlier ones that a device has finished
                 self._report(decided, is_late=judge is not self.host)
+            for released in () if self.device is None else self.device.release():
+                self._report(released, is_late=True)
         finally:
             if self.device is not None and judge is self.host:
                 self.device.take_over(findings)
@@ -180,6 +192,8 @@ class StepRunner:
         return number
 
     def _report(self, findings: Findings, is_late: bool) -> None:
+        if findings.is_held:
+            return
         if self.recovery is not None:
             self.recovery.follow(findings, is_late)
         if self._stop is not None:
@@ -196,6 +210,7 @@ class StepRunner:
 
     @never_compiled
     def _abandon(self) -> None:
+        self.host.fused.take_back()
         if self.options.wait:
             self._stop = None
         if self.device is not None:
@@ -258,6 +273,13 @@ class StepRunner:
                     self._raise_stop()
         return self
 
+    def finish_together(self) -> None:
+        """At the end of training, on every rank: tells all that is outstanding, and raises a stop."""
+        with self._lock:
+            for findings in self.catch_up().host.release(0):
+                self._report(findings, is_late=True)
+            self.catch_up(may_raise=True)
+
     def _take_back(self) -> None:
         self.catch_up()
         if self.device is not None:
@@ -267,6 +289,8 @@ class StepRunner:
         """Logs what no later step will."""
         with self._lock:
             self._take_back()
+            for findings in self.host.release_alone():
+                self._report(findings, is_late=True)
             if self._stop_is_untold:
                 self._stop_is_untold = False
                 self.log.emit(str(self._stop))

@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from gradsan._native import Batch, CudaError, CudaKernel
+from gradsan._native import Batch, CudaError, CudaKernel, SettleArgs
 from gradsan.backends.base import Backend, DeviceClip, DeviceLedger, Repair
 from gradsan.backends.cuda.device import CupyDevice, Device, TorchDevice
 from gradsan.backends.cuda.known_answer import check_known_answer
@@ -35,6 +35,14 @@ class CudaBackend(Backend):
         on_host, address = (1.0, factor.data_ptr()) if isinstance(factor, torch.Tensor) else (factor, 0)
         if not self._runtime.scale(batch, place, on_host, address, self._admit):
             PortableBackend().scale(batch, place, factor)
+
+    def scale_and_settle(self, batch: Batch, factor: torch.Tensor, buffers: SettleArgs) -> bool:
+        """Scales, and on the way saves or restores a guard's buffers. Returns False if it did neither."""
+        if len(batch.places) != 1 or batch.tangled():
+            return False
+        served = self._runtime.scale_and_settle(batch, factor.data_ptr(), buffers, self._admit)
+        batch.commit()
+        return served
 
     def plan_clip(self, batch: Batch, max_norm: float, order: float, dtype: torch.dtype) -> DeviceClip | None:
         norm = torch.empty((), dtype=dtype, device=batch.places[0])

@@ -77,6 +77,8 @@ def compile_kernel(source: str, kernel: str, capability: int, tuning: Tuning) ->
         raise CudaError(f"this NVRTC cannot compile for sm_{capability}{hint}")
     options = [b"--std=c++17", b"--gpu-architecture=sm_%d" % max(fitting), b"-I" + os.fsencode(SOURCES)]
     options += [b"--device-as-default-execution-space", b"--generate-line-info"]
+    if source == "guard.cu":  # one rank's host and another's device must reach the same verdict, to the bit
+        options.append(b"--fmad=false")
 
     program = checked(
         nvrtc.nvrtcCreateProgram, program_text(source, tuning).encode(), b"gradsan.cu", 0, [], []

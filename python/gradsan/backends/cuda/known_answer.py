@@ -21,7 +21,7 @@ _REPLACEMENT = 4.0
 
 
 @contextlib.contextmanager
-def _waiting_allowed() -> Iterator[None]:
+def waiting_allowed() -> Iterator[None]:
     """The check is made once, and is not the wait that a user of the sync debug mode is looking for."""
     mode = torch.cuda.is_initialized() and torch.cuda.get_sync_debug_mode()
     if mode:
@@ -33,7 +33,7 @@ def _waiting_allowed() -> Iterator[None]:
             torch.cuda.set_sync_debug_mode(mode)
 
 
-@_waiting_allowed()
+@waiting_allowed()
 def check_known_answer(device: Device, kernel: CudaKernel) -> None:
     """Scans, repairs and scales arrays that are long, short, unaligned, stepped and all NaN.
 

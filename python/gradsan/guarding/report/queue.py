@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -12,7 +12,6 @@ from gradsan._native import Report
 from gradsan.diagnose.incident import TensorFigures
 from gradsan.guarding.findings import Findings
 from gradsan.guarding.loss_terms import Term
-from gradsan.guarding.report.log import GuardLog
 from gradsan.stats import Stats
 
 # How far the host may run ahead of the reports. Broken weights take two such delays to be heard of: one for
@@ -22,14 +21,19 @@ MOST_UNHEARD = 48
 _SPARE_TERMS = 64
 
 
+def lockstep_delay(device: torch.device) -> int:
+    """How many steps late several ranks all hear of a step, so that they warn and raise together."""
+    return MOST_UNHEARD if device.type == "cuda" else 1
+
+
 def _part_sizes(terms: int, gradients: int, buffers: int) -> tuple[int, int, int]:
     """Of a step's evidence, after its report: two doubles for each term, and two ledgers."""
     return 16 * terms, _native.RECORD_BYTES * (1 + gradients), _native.RECORD_BYTES * (1 + buffers)
 
 
 class ReportQueue:
-    def __init__(self, device: torch.device, log: GuardLog) -> None:
-        self._device, self._log = device, log
+    def __init__(self, device: torch.device, warn: Callable[[str], None]) -> None:
+        self._device, self._warn = device, warn
         self.reports = self._shared_memory(_native.REPORT_SLOTS * Report.size)
         self.evidence = self._shared_memory(0)
         self.evidence_bytes = 0
@@ -73,6 +77,10 @@ class ReportQueue:
         self._unheard.append((ticket, finished))
 
     @property
+    def unheard(self) -> int:
+        return len(self._unheard)
+
+    @property
     def next_step(self) -> int:
         """The number of the step that will be queued next."""
         return self.heard_step + len(self._unheard) + 1
@@ -83,13 +91,12 @@ class ReportQueue:
     def finished(self, in_lockstep: bool) -> Iterator[Findings]:
         """The earlier steps that are done. Waits only for one that is MOST_UNHEARD steps old.
 
-        In lockstep a GPU is heard with just that delay, so that all ranks raise at the same step.
+        In lockstep each is heard after just the `lockstep_delay`, however soon it is done.
         """
-        unheard = self._unheard
+        unheard, most = self._unheard, lockstep_delay(self._device) if in_lockstep else MOST_UNHEARD
         while len(unheard) > 1:
             ticket, finished = unheard[0]
-            held_back = in_lockstep and finished is not None
-            if len(unheard) <= MOST_UNHEARD and (held_back or not self._has_finished(finished)):
+            if len(unheard) <= most and (in_lockstep or not self._has_finished(finished)):
                 return
             unheard.popleft()
             if finished is not None:
@@ -102,7 +109,7 @@ class ReportQueue:
         """Of a device that is idle, and has counted so many. Replays may have gone round either ring."""
         oldest = max(self._heard_evidence, evidence_count - _native.EVIDENCE_SLOTS) + 1
         if overwritten := oldest - self._heard_evidence - 1:
-            self._log.warn(f"{overwritten} bad or repaired steps were replayed too long ago to be described")
+            self._warn(f"{overwritten} bad or repaired steps were replayed too long ago to be described")
         first_step = max(self.heard_step, steps - _native.REPORT_SLOTS) + 1
         older = (_read_report(self._evidence_at(number)) for number in range(oldest, evidence_count + 1))
         reports = [report for report in older if report.verdict.step < first_step]
@@ -125,7 +132,7 @@ class ReportQueue:
     def _findings(self, report: Report) -> Findings:
         """Without evidence, its numbers are still on the device."""
         queued, buffer_names = self._by_ticket[report.ticket]
-        findings = replace(queued, verdict=report.verdict)
+        findings = replace(queued, verdict=report.verdict, consensus=queued.consensus and report.consensus)
         if not report.evidence:
             return findings
         self._heard_evidence = report.evidence

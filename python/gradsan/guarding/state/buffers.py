@@ -155,14 +155,9 @@ class Buffers:
 
     # One step
 
-    def scan(self, with_copies: bool = False) -> Stats:
+    def scan(self) -> Stats:
         """Of the small buffers."""
-        if not self.small:
-            return NOTHING
-        if not with_copies:
-            return scan(self._readable)
-        pairs = zip(self._readable, self.small, strict=True)
-        return scan([*self._readable, *(None if live is None else entry.copy for live, entry in pairs)])
+        return scan(self._readable) if self.small else NOTHING
 
     def have_turned_bad(self, found: Stats) -> bool:
         if found is NOTHING or not _native.any_turned_bad(self.kinds, found._ledger(), None):
