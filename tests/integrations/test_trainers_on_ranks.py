@@ -160,9 +160,10 @@ def test_both_ranks_resume_with_the_guards_state(trainer, tmp_path):
 
 
 @on_ranks(2)
-def test_not_waiting_is_refused(trainer, tmp_path):
-    with pytest.raises(ValueError, match="agree on whether a loss was bad"):
-        train(trainer, tmp_path, batches(2), trainer.GuardCallback(wait=False), fused=True)
+def test_without_waiting_a_stop_at_the_last_step_is_raised_on_every_rank(trainer, tmp_path):
+    callback = trainer.GuardCallback(wait=False, on_nonfinite="raise")
+    with pytest.raises(gradsan.NonFiniteError, match=r"step 3 .*stopped"):
+        train(trainer, tmp_path, batches(6, {5: "input"}), callback, fused=True)
 
 
 @pytest.mark.parametrize("fault", FAULTS)

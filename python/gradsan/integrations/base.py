@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from gradsan.compat.dynamo import never_compiled
 from gradsan.compat.patches import Patches
 from gradsan.diagnose.origin import Origin
-from gradsan.distributed.collectives import has_peers
 from gradsan.guarding import Guard, NonFiniteError, guard
 from gradsan.guarding.options import Options
 from gradsan.integrations.explaining import Explainer
@@ -75,10 +74,6 @@ class BaseCallback:
         options = dict(self.options)
         if options.get("max_norm") is None and trainer_limit is not None and trainer_limit > 0:
             options["max_norm"] = trainer_limit
-        if not self._waits and has_peers():
-            raise ValueError(
-                "wait=False cannot serve several ranks, which must agree on whether a loss was bad"
-            )
         self._explainer = Explainer(model) if self.explain else None
         self.origin = self.batch = self.rows = None
         self.guards = [guard(optimizer, model, **options) for optimizer in optimizers]
@@ -94,7 +89,7 @@ class BaseCallback:
     def _finish(self) -> None:
         self._detach()
         for each in self.guards:
-            _ = each.last  # with wait=False, a stop may have yet to be raised
+            each._runner.finish_together()  # with wait=False, a stop may have yet to be raised
 
     # One batch
 
