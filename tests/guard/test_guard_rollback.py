@@ -226,3 +226,51 @@ def test_error_in_the_middle_of_a_snapshot_or_a_restore_loses_no_good_state(erro
         past.setdefault(index + 1, snapshot(model, guard))
     assert next(calls) > 5 and guard.last.rolled_back < 60
     assert_same_bits(snapshot(model, guard), past[guard.last.rolled_back])
+
+
+def test_weights_that_grow_large_in_a_healthy_run_are_left_alone():
+    run = Regression()
+    run.truth *= 1e5
+    assert not run.train(100).returns() and run.error() < 1
+
+
+def test_rate_that_is_still_too_high_after_a_rollback_is_lowered_again():
+    run = Regression(max_norm=1.0).train(100).train(400, lambda _: 300.0)
+    assert run.guard.counts.rollbacks >= 2 and run.error() < 0.5
+
+
+@pytest.mark.parametrize("added", [False, True])
+def test_weight_that_is_first_trained_after_a_state_was_taken_goes_back_too(added):
+    model = network()
+    model.fc.requires_grad_(added)
+    rest = [*model.bn.parameters(), *model.out.parameters()]
+    guard = gradsan.guard(torch.optim.SGD(rest if added else model.parameters(), 0.1), model, rollback=True)
+    for index in range(24):
+        if index == 22:
+            model.fc.requires_grad_(True)
+            if added:
+                guard.add_param_group({"params": model.fc.parameters()})
+        train_step(model, guard, index)
+    model.fc.weight.data[0, 0] = NAN
+    train_step(model, guard)
+    assert guard.last.rolled_back < 22 and torch.equal(model.fc.weight, network().fc.weight)
+
+
+def test_broken_weight_that_no_state_holds_raises_at_once():
+    model = network()
+    model.fc.requires_grad_(False)
+    model, guard = guarded(model, rollback=True)
+    train_step(model, guard)
+    model.fc.weight.data[0, 0] = NAN
+    with pytest.raises(gradsan.NonFiniteError, match=r"step 2 stopped: 1 NaN in fc\.weight.*cannot mend"):
+        train_step(model, guard)
+
+
+def test_flipped_weight_that_weight_decay_copies_into_the_momentum_leaves_the_rate_alone():
+    model = network()
+    inner = torch.optim.SGD(model.parameters(), 0.01, 0.9, weight_decay=0.01)
+    guard = gradsan.guard(inner, model, rollback=True, max_norm=1.0)
+    for index in range(60):
+        model.fc.weight.data[0, 0] += 1e37 * (index == 30)
+        train_step(model, guard, index)
+    assert (guard.counts.rollbacks, guard.last.lr_scale) == (1, 1)

@@ -102,3 +102,13 @@ def test_divergence_lowers_the_rate_on_every_rank(kind):
     dist.all_reduce(loss := loss.detach())
     assert loss < 0.5 and run.optimizer.last.lr_scale < 0.5
     assert_all_agree(run.optimizer.guard_state_dict())
+
+
+@on_ranks(2)
+def test_one_rank_may_load_alone_under_rollback():
+    run = Run("ddp", rollback=True)
+    for step in range(30):
+        if step == 15 and run.is_last:
+            run.net.load_state_dict(run.net.state_dict())
+        run.step(step)
+    assert (run.optimizer.counts.steps, run.optimizer.counts.rollbacks) == (30, 0)

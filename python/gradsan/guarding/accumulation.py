@@ -1,5 +1,6 @@
 """accumulate(): judges each backward pass of a step by itself, so that a bad one costs only its own batch."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -27,6 +28,11 @@ class Accumulator:
         self._knows_scaler = False
         self._begin()
 
+    @functools.cached_property
+    def _finds_scaler(self) -> bool:
+        """Asked only before the first step, and once, since it searches the heap."""
+        return is_any_scaler_in_use()
+
     def _begin(self) -> None:
         self.passes = 0
         self.watched: set[str] = set()  # the names of these passes' loss terms
@@ -41,7 +47,7 @@ class Accumulator:
         self._scaler, self._knows_scaler = scaler, True
 
     def _may_be_scaled(self) -> bool:
-        return self._scaler is not None if self._knows_scaler else is_any_scaler_in_use()
+        return self._scaler is not None if self._knows_scaler else self._finds_scaler
 
     @property
     def last_fault(self) -> str | None:

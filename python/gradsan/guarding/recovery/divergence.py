@@ -32,6 +32,7 @@ SUSPECT_STEPS = 5  # a rise over so few steps means that the present state must 
 SPREAD_LOOKS = 10  # over which the usual spread is averaged, since that of one window can be small by chance
 
 LEVEL_STEPS, TRIAL_STEPS = 15, 10  # losses from before and after a rollback, by which it is judged
+CLEARED_SHARE = 0.1  # of the rise: an old state whose first loss is within this of its own level is not stale
 # Of the rate at which the run broke. A rising rate is well past the best one before the loss shows it.
 RISING_RATE_FACTOR, RATE_FACTOR = 0.1, 0.2
 MOST_FRUITLESS = 3  # rollbacks without a new good state between them, before the run stops
@@ -40,7 +41,9 @@ RELAPSE_UPDATES = 200  # a fault that comes back within so many updates is no ac
 # A state is taken every quarter of the steps so far, within these bounds, and is good after so many updates.
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 10, 100
 PROOF_UPDATES = 10
-HUGE_GROWTH = 1e4  # times the largest weight of the last good state; a flipped exponent bit gives 1e38
+# Times the largest weight of the last good state. A flipped exponent bit gives 1e38, and a healthy regression
+# on large targets 1e5.
+HUGE_GROWTH = 1e12
 
 
 class Divergence(LossLevel):

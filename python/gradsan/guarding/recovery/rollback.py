@@ -32,7 +32,8 @@ class Trial:
 
     left: KeptState
     limits_before: list[float | None]
-    must_beat: float | None  # a loss. None after a stop: then the next step must be a good one.
+    # The loss in the old state, and in the one that was left. None after a stop, which a good step clears.
+    levels: tuple[float, float] | None
     losses: list[float] = field(default_factory=list)
 
 
@@ -51,6 +52,7 @@ class Recovery:
         self._fruitless = 0  # rollbacks since a state was last shown good
         self._updates_since_stop = math.inf
         self._rates: deque[tuple[int, list[float | None]]] = deque(maxlen=4 * rules.LONGEST_INTERVAL)
+        self._has_loaded = False  # since the kept states were taken
         self._steps = 0  # those that have begun, heard of or not
 
     # Within a step
@@ -80,8 +82,11 @@ class Recovery:
         verdict = findings.verdict
         if self._late is None:
             self._listen(findings)
-        can_mend = verdict.stop not in (None, "first fault") and bool(self._states.kept)
-        can_mend &= findings.damage is None or findings.damage.cause != "learning rate"
+        if self._host.ranks.topology is not None and self._may_act(findings):
+            self._agree_on_load()
+        can_mend = verdict.stop not in (None, "first fault") and not self._host.ranks.on_any(
+            not self._states.can_mend(findings.damage)
+        )
         if is_late:
             if self._late is None and (can_mend or self._loss.has_diverged()):
                 self._late = findings
@@ -98,6 +103,15 @@ class Recovery:
             self._recover_from_divergence(findings)
         elif self._is_time_to_keep(findings):
             self._states.take(findings, verdict.step, self._steps, self._limits.state_keys, self._level())
+
+    def _may_act(self, findings: Findings) -> bool:
+        is_calm = self._is_healthy(findings) and self._trial is None
+        return not is_calm or self._states.is_due(self._steps)
+
+    def _agree_on_load(self) -> None:
+        """One rank may load alone, and must not be alone in taking a new state."""
+        if self._host.ranks.on_any(self._has_loaded):
+            self._start_over()
 
     def _listen(self, findings: Findings) -> None:
         verdict = findings.verdict
@@ -135,7 +149,7 @@ class Recovery:
     # Going back
 
     def _recover_from_stop(self, findings: Findings) -> None:
-        is_sound = findings.damage is None
+        is_sound = findings.damage is None  # as far as a scan can tell
         if is_sound:
             # With no update since the last rollback, the weights cannot have brought the fault back.
             diverged = self._loss.is_suspect() or 0 < self._updates_since_stop < rules.RELAPSE_UPDATES
@@ -177,8 +191,8 @@ class Recovery:
 
         left = self._states.take_for_trial(findings, target, self._limits.state_keys) if is_trial else None
         before = self._loss.best if target.level is None else target.level
-        must_beat = None if level is None else (level + before) / 2
-        self._trial = None if left is None else Trial(left, list(self._limits.limits), must_beat)
+        levels = None if level is None else (before, level)
+        self._trial = None if left is None else Trial(left, list(self._limits.limits), levels)
         if lowers_rate:
             rates = next((rates for step, rates in self._rates if step >= began), self._rates[-1][1])
             self._limits.hold_below(rates, self._loss.blame_rate())
@@ -189,7 +203,7 @@ class Recovery:
 
     def _judge_trial(self, findings: Findings, trial: Trial) -> None:
         verdict = findings.verdict
-        if trial.must_beat is None:
+        if trial.levels is None:
             if verdict.reason == "overflow":
                 return
             helped = not verdict.skipped
@@ -200,13 +214,20 @@ class Recovery:
                 and verdict.step < trial.left.step + 5 * rules.TRIAL_STEPS
             ):
                 return
-            helped = not trial.losses or statistics.median(trial.losses) < trial.must_beat
+            old, left = trial.levels
+            # The first loss is that of the old weights as they were. Later ones may be high only because
+            # the rate still is.
+            helped = (
+                not trial.losses
+                or statistics.median(trial.losses) < (old + left) / 2
+                or trial.losses[0] < old + rules.CLEARED_SHARE * (left - old)
+            )
         self._trial = None
         if not helped:
             self._limits.limits = trial.limits_before
             self._count_rollback(findings, -1)
             self._return_to(trial.left, findings, "resumed", messages.TRIAL_FAILED)
-            if trial.must_beat is not None:  # the new level is the one to measure from
+            if trial.levels is not None:  # the new level is the one to measure from
                 self._loss, self._fruitless = rules.Divergence(), 0
                 self._states.start_from(trial.left)
 
@@ -236,10 +257,16 @@ class Recovery:
 
     def loaded(self, owner: nn.Module | Optimizer) -> None:
         """The kept states are not the past of a checkpoint. A target network's load does not count."""
-        if self._states.kept and (
-            isinstance(owner, Optimizer) or self._states.holds_any(owner.parameters(recurse=False))
-        ):
-            self._start_over()
+        is_ours = isinstance(owner, Optimizer) or self._states.holds_any(owner.parameters(recurse=False))
+        if not (is_ours and self._states.kept):
+            return
+        if self._host.ranks.topology is not None:
+            self._has_loaded = True
+            return
+        self._start_over()
+        if isinstance(
+            owner, Optimizer
+        ):  # and not for an average that is swapped into the model and out again
             self._loss = rules.Divergence()
 
     def save(self) -> SavedRecovery:

@@ -167,11 +167,14 @@ class KeptStates:
 
     def is_damage_isolated(self) -> bool:
         """Whether just one tensor is broken, in a few of its values. An update breaks many."""
-        stats = scan(self._state.scan_weights().tensors)
-        broken = [found for _, found in stats.items() if found.nonfinite or found.max_abs > 1e30]
-        broken = broken or [
-            found for _, found in self._scan_weights().items() if found.max_abs > self._huge()
+        broken = [
+            found
+            for _, found in self._scan_weights().items()
+            if found.nonfinite or found.max_abs > self._huge()
         ]
+        if not broken:  # state that has caught it from a weight, as by weight decay, does not count apart
+            stats = scan(self._state.scan_weights().tensors)
+            broken = [stats[position] for position in stats.bad]
         is_wide = any(
             found.nonfinite > max(found.numel // 100, 1)
             if found.nonfinite

@@ -8,9 +8,9 @@ from collections import deque
 from gradsan import _native
 from gradsan.guarding.findings import Findings
 from gradsan.guarding.options import Options
+from gradsan.guarding.recovery.divergence import Divergence
 from gradsan.guarding.report import messages
 from gradsan.guarding.report.log import GuardLog
-from gradsan.guarding.report.loss_level import LossLevel
 
 ZERO_STEPS = 10
 CONVERGED = 1e-6  # of the highest norm: gradients that fade this far before they vanish have found a minimum
@@ -24,7 +24,7 @@ class Alarms:
         self._zero_steps, self._last_norm, self._highest_norm = 0, 0.0, 0.0
         self._first_norms: list[float] | None = []
         self._limits: deque[float] | None = deque(maxlen=LIMIT_STEPS) if options.max_norm == "auto" else None
-        self._loss = None if options.rollback else LossLevel()  # a rollback speaks of a climb itself
+        self._loss = None if options.rollback else Divergence()  # a rollback speaks of a climb itself
         self._has_climbed = False
         self._negative_at: int | None = None
         self._steps = 0
@@ -62,11 +62,12 @@ class Alarms:
         ):
             self._follow_loss(findings, self._loss)
 
-    def _follow_loss(self, findings: Findings, loss: LossLevel) -> None:
+    def _follow_loss(self, findings: Findings, loss: Divergence) -> None:
         margin = max(4 * loss.spread, loss.progress / 2, abs(loss.best) / 10)
-        if loss.level <= loss.best + margin / 2:
-            self._has_climbed = False
-        elif loss.lower_quartile > loss.best + margin and loss.is_settled and not self._has_climbed:
+        if self._has_climbed:
+            self._has_climbed = loss.level > loss.best + margin / 2 or loss.is_suspect()
+        # A warning costs less than a rollback, so a rise that is beyond doubt need not last as long.
+        elif (loss.lower_quartile > loss.best + margin and loss.is_settled) or loss.has_diverged():
             self._has_climbed = True
             climb = messages.loss_climbed(
                 next(iter(findings.terms)), loss.level, loss.best, *loss.climb_began
