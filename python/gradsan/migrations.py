@@ -76,6 +76,10 @@ def upgrade_pickled_guard(state: Mapping[str, Any], stats_to_plain: Any) -> Mapp
 
 
 def _pickle_from_0_2(inner: Any, supervisor: tuple[Any, ...], stats_to_plain: Any) -> dict[str, Any]:
+    if len(supervisor) != 10:
+        raise ValueError(
+            "this guard was pickled before release 0.2.0: load and pickle it again with that one"
+        )
     optimizers, model, tables, options, group, saved, incident, terms, notes, memory = supervisor
     buffers, excused, last, history = memory.arguments
     verdict, report = last.state["_verdict"], last.state

@@ -54,7 +54,7 @@ class HostJudge:
                 self.fused.give_divisor(divisor, gradients)
             else:
                 scale(gradients, factor)
-        if totals.overflow or findings.dropped:
+        if findings.scaling.backs_off and (totals.overflow or findings.dropped):
             # The scaler has not seen the passes that were taken back, nor the other ranks: even
             # ShardedGradScaler leaves those to an optimizer that unscales by itself.
             for flag in findings.scaling.backs_off:
@@ -69,11 +69,11 @@ class HostJudge:
 
     def totals(self, gradients: Batch, findings: Findings) -> _native.Totals:
         """Of this rank. `totals_of` in csrc/guard/deferred.h reads the same from a device's memory."""
-        grad_scale, found_inf, loss_scale, *_ = findings.scaling
-        ledger = findings.gradients._ledger()
-        totals = _native.totals_of(ledger, gradients.has_float64, 1.0 if grad_scale is None else grad_scale)
-        if found_inf is not None:
-            totals.overflow, totals.loss_scale = bool(found_inf), loss_scale or 0.0
+        scaling, ledger = findings.scaling, findings.gradients._ledger()
+        grad_scale = 1.0 if scaling.grad_scale is None else scaling.grad_scale
+        totals = _native.totals_of(ledger, gradients.has_float64, grad_scale)
+        if scaling.found_inf is not None:
+            totals.overflow, totals.loss_scale = bool(scaling.found_inf), scaling.loss_scale or 0.0
         for term in findings.terms.values():
             totals.add_term(*term)
         if self._state.buffers.have_turned_bad(findings.buffers):
@@ -87,9 +87,8 @@ class HostJudge:
         state, verdict = self._state, findings.verdict
         buffers, is_due = state.buffers, state.weights.count(verdict)
         outdated = is_due and buffers.notice_written_parameters()
-        if outdated or (
-            buffers.small and has_step_hooks(state.tensors.optimizers)
-        ):  # they may write to buffers
+        # The optimizer's hooks may have written to buffers since they were scanned.
+        if outdated or (buffers.small and has_step_hooks(state.tensors.optimizers)):
             if not buffers.is_current():
                 buffers.follow()
             findings.buffers = buffers.scan()
@@ -99,7 +98,8 @@ class HostJudge:
             findings.restored = buffers.settle(findings.buffers, verdict, is_due and state.audits(verdict))
         if is_due and not findings.damage:
             state.check_weights(findings)
-        self.conclude(findings, may_wait=True)
+        if is_due or self.ranks.topology is not None or verdict.is_news:
+            self.conclude(findings, may_wait=True)
         return (findings,)
 
     def conclude(self, findings: Findings, may_wait: bool) -> None:

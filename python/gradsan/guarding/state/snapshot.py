@@ -177,7 +177,13 @@ def snapshot_bytes(state: ModelState) -> int:
     """For an optimizer that has made no state yet, its settings tell how much that will be."""
 
     def size(tensors: Any) -> int:
-        return sum(part.numel() * part.element_size() for tensor in tensors for part in plain_parts(tensor))
+        sizes = (
+            (part.numel() * part.element_size(), part.is_cuda)
+            for each in tensors
+            for part in plain_parts(each)
+        )
+        # torch rounds each pinned allocation up to a power of two.
+        return sum(1 << (count - 1).bit_length() if is_pinned else count for count, is_pinned in sizes)
 
     total = size(_weights(state)) + size(buffer for *_, buffer in _buffers(state))
     for optimizer in state.tensors.optimizers:
