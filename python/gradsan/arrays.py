@@ -15,6 +15,7 @@ from torch.autograd.graph import increment_version
 
 from gradsan import _native
 from gradsan._native import Batch
+from gradsan.compat import tensors as compat
 
 _COMPLEX_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
@@ -168,25 +169,28 @@ def _describe_tensor(tensor: torch.Tensor) -> StandIn | None:
 def _dense_values(tensor: Any) -> tuple[torch.Tensor, Callable[[], object]]:
     """A strided tensor with the values and, where that is a copy, what takes changes back."""
     tensor = local_part(tensor)
-    if _is_a(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+    if _is_a(tensor, *compat.PENDING_COLLECTIVE):
         return _dense_values(tensor.trigger_wait())
-    if _is_a(tensor, "torch._subclasses.fake_tensor", "FakeTensor"):
+    if _is_a(tensor, *compat.FAKE_TENSOR):
         raise ValueError("is a fake tensor, and has no values")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_nested:
         kind = "nested tensor" if tensor.is_nested else type(tensor).__name__
         raise TypeError(f"is a {kind}; pass the plain tensors that hold its values")
 
     if tensor.layout == torch.sparse_coo:
-        return (tensor._values(), lambda: None) if tensor.is_coalesced() else _coalesced_values(tensor)
+        return (
+            (compat.sparse_values(tensor), lambda: None)
+            if tensor.is_coalesced()
+            else _coalesced_values(tensor)
+        )
     if tensor.layout in _COMPRESSED:
         return tensor.values(), lambda: None
     if tensor.layout != torch.strided:
         raise TypeError(f"has the unsupported layout {tensor.layout}")
-    if tensor._is_zerotensor():  # autograd's stand-in for zeros, which has no memory
+    if compat.is_zero_tensor(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device), lambda: None
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-        with torch._C.DisableTorchFunctionSubclass():
-            tensor = torch.Tensor.as_subclass(tensor, torch.Tensor)
+        tensor = compat.without_subclass(tensor)
     return tensor, lambda: None
 
 
@@ -201,7 +205,7 @@ def _coalesced_values(tensor: torch.Tensor) -> tuple[torch.Tensor, Callable[[], 
         raise TypeError(
             f"is an uncoalesced sparse tensor of {tensor.dtype}, which torch cannot sum"
         ) from None
-    return coalesced._values(), lambda: in_its_mode(tensor.copy_, coalesced)
+    return compat.sparse_values(coalesced), lambda: in_its_mode(tensor.copy_, coalesced)
 
 
 def _address_of(values: torch.Tensor) -> int:

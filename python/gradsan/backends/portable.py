@@ -12,6 +12,7 @@ import torch
 from gradsan import _native
 from gradsan._native import Batch
 from gradsan.backends.base import Backend, Repair
+from gradsan.compat.tensors import negated_view
 
 _PIECE_VALUES = 1 << 20  # bounds the temporaries, and keeps counts exact in float32
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -89,7 +90,7 @@ def _stored_pieces(array: Any) -> Iterator[tuple[torch.Tensor, bool, int]]:
         array = torch.utils.dlpack.from_dlpack(array[(*forwards, ...)])
     tensor = without_repeats(array.data)  # .data has its own version, so only what changes gets a new one
     for part in (tensor.real, tensor.imag) if tensor.is_complex() else (tensor,):
-        for piece in pieces(torch._neg_view(part) if part.is_neg() else part):
+        for piece in pieces(negated_view(part) if part.is_neg() else part):
             yield piece, part.is_neg(), array.numel() // tensor.numel()
 
 

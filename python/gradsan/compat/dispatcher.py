@@ -29,16 +29,6 @@ def schema_arguments(func: Any) -> list[Any] | None:
     return func._schema.arguments if isinstance(func, torch._ops.OpOverload) else None
 
 
-def is_zero_tensor(tensor: Tensor) -> bool:
-    """Autograd's stand-in for zeros, which looks like any tensor and has no memory."""
-    return tensor._is_zerotensor()
-
-
-def sparse_values(tensor: Tensor) -> Tensor:
-    """The public `values()` refuses a COO tensor that is not coalesced."""
-    return tensor._values() if tensor.is_sparse else tensor.values()
-
-
 def inner_tensors(wrapper: Tensor) -> dict[str, Tensor]:
     """The tensors that a subclass, such as a quantised one, declares to torch.compile that it is made of."""
     names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else ()

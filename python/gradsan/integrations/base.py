@@ -1,9 +1,7 @@
 """What the callbacks of all trainers have in common."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import fields
 from functools import partial
 from typing import Any, Literal
 
@@ -15,7 +13,7 @@ from gradsan.compat.dynamo import never_compiled
 from gradsan.compat.patches import Patches
 from gradsan.diagnose.origin import Origin
 from gradsan.guarding import Guard, NonFiniteError, guard
-from gradsan.guarding.options import Options
+from gradsan.guarding.create import checked_options
 from gradsan.integrations.explaining import Explainer
 from gradsan.integrations.memory import has_room_for_gradients
 
@@ -227,9 +225,7 @@ class BaseCallback:
 
 def _check_options(explain: object, accumulate: object, per_tensor: object, options: dict[str, Any]) -> None:
     """Now, and not once the model and the data have loaded."""
-    arguments = inspect.signature(guard).bind(None, None, **options)
-    arguments.apply_defaults()
-    checked = Options(**{field.name: arguments.arguments[field.name] for field in fields(Options)})
+    checked = checked_options(options)
     for name, value in {"explain": explain, "per_tensor": per_tensor}.items():
         if not isinstance(value, bool):
             raise ValueError(f"{name} must be True or False, not {value!r}")

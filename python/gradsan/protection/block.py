@@ -1,13 +1,11 @@
 """`protect()`: which patches it makes, and which guard each optimizer gets."""
 
-import inspect
 import itertools
 import json
 import os
 import weakref
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import fields
 from typing import Any
 
 import torch
@@ -16,8 +14,8 @@ from torch.optim import Optimizer
 from gradsan.compat import children, torch_patches
 from gradsan.compat.dynamo import compiles_only_callees, never_compiled
 from gradsan.compat.global_patches import Function, GlobalPatches
-from gradsan.guarding import Guard, guard
-from gradsan.guarding.options import Options
+from gradsan.guarding import Guard
+from gradsan.guarding.create import checked_options
 from gradsan.guarding.report.log import logger
 from gradsan.protection.attached import AttachedGuard, Shared
 from gradsan.protection.clipping import clip
@@ -46,9 +44,7 @@ class Protection:
     """Made by `protect`."""
 
     def __init__(self, options: dict[str, Any]) -> None:
-        arguments = inspect.signature(guard).bind(None, None, **options)
-        arguments.apply_defaults()
-        checked = Options(**{field.name: arguments.arguments[field.name] for field in fields(Options)})
+        checked = checked_options(options)
         self._options = options
         self._shared = Shared(checked, options.get("process_group"), _WarnOnce())
         # A guard is an attribute of its optimizer, since it holds the model, which may hold the optimizer.

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradsan.compat.dispatcher import inner_tensors, is_zero_tensor, schema_arguments, sparse_values
+from gradsan.compat.dispatcher import inner_tensors, schema_arguments
+from gradsan.compat.tensors import is_zero_tensor, sparse_values
 from gradsan.diagnose.nesting import leaves
 
 FLOATS = frozenset(

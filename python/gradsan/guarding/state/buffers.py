@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from gradsan import _native
 from gradsan.compat.module_tables import buffer_table
 from gradsan.compat.modules import is_running_statistic
+from gradsan.compat.tensors import copy_each
 from gradsan.diagnose.incident import TensorFigures
 from gradsan.guarding.findings import NOTHING
 from gradsan.guarding.state.buffer_copy import BufferCopy, form_of, shared_copies
@@ -174,7 +175,7 @@ class Buffers:
         elif self.small:
             with torch.no_grad():
                 for copies, lives in self._groups:
-                    torch._foreach_copy_(copies, lives)
+                    copy_each(copies, lives)
             if self._unusual:
                 self._save_unusual()
         if audit:

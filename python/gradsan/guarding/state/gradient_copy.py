@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gradsan.arrays import local_part
+from gradsan.compat.tensors import copy_each
 from gradsan.guarding.state.buffer_copy import form_of
 from gradsan.guarding.state.tensors import GuardedTensors
 
@@ -37,7 +38,7 @@ class GradientCopy:
             copies.append(copy)
             gradients.append(gradient)
         for copies, gradients in groups.values():
-            torch._foreach_copy_(copies, gradients)
+            copy_each(copies, gradients)
         self._memory, self._saved = memory, set(memory)
         self._last_saved = next((weakref.ref(p.grad) for p in memory if _accumulates_in_place(p.grad)), None)
         return bool(memory)
