@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import gc
+import os
 
 import hypothesis
 import pytest
@@ -21,6 +23,10 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)
+
 CPU_LEVELS = list(_native.cpu_levels())
 EMULATED = {"emulator-forward": EmulatedDevice(), "emulator-reverse": EmulatedDevice(reverse=True)}
 HOST_BACKENDS = [*CPU_LEVELS, "portable", *EMULATED]
@@ -32,6 +38,13 @@ def pytest_collection_modifyitems(items):
     if needing_gpu and not torch.cuda.is_available():
         for item in needing_gpu:
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """A new guard searches the heap, which by now holds every library that any test imports."""
+    gc.collect()
+    gc.freeze()
 
 
 @dataclasses.dataclass(frozen=True)

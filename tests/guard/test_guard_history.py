@@ -12,6 +12,7 @@ from training import NAN, backward, both_ways, each_way_to_copy, exact_norm, gua
 
 import gradsan
 from gradsan import Incident
+from gradsan.guarding.recovery.divergence import RATE_FACTOR
 
 
 def norm_of(tensor):
@@ -63,7 +64,7 @@ def test_a_dropped_pass_and_a_rollback_are_recorded_with_the_rate_that_was_used(
         backward(model, 0, fault)
         optimizer.accumulate()
     optimizer.step()
-    for index in range(80):
+    for index in range(130):
         optimizer.zero_grad()
         backward(model, index)
         optimizer.watch(loss=1.0 + index % 2 / 100 + 50 * (index > 50 and not optimizer.counts.rollbacks))
@@ -71,7 +72,7 @@ def test_a_dropped_pass_and_a_rollback_are_recorded_with_the_rate_that_was_used(
     first, *_, last = steps = optimizer.history.steps
     [back] = [past for past in steps if past.action == "rolled back"]
     assert (first.dropped, first.lr) == (1, 0.01) and back.rolled_back < 53 < back.step
-    assert last.lr == pytest.approx(0.003) and optimizer.param_groups[0]["lr"] == 0.01
+    assert last.lr == pytest.approx(0.01 * RATE_FACTOR) and optimizer.param_groups[0]["lr"] == 0.01
 
 
 @both_ways

@@ -200,7 +200,9 @@ def test_dropped_guard_is_freed_at_once_and_unhooks_the_model(wait):
 
 
 @both_ways
-def test_memory_does_not_grow_with_the_number_of_steps(wait, caplog):
+def test_memory_does_not_grow_with_the_number_of_steps(wait, caplog, monkeypatch):
+    # At its real size the history takes some 36,000 steps to fill.
+    monkeypatch.setattr("gradsan.guarding.report.history.EARLIER_STEPS", 32)
     caplog.set_level("ERROR", "gradsan")  # pytest keeps every warning
     weight = torch.nn.Parameter(torch.ones(3))
     guard = gradsan.guard(optim.SGD([weight], 0.0, fused=True), skip_norm="auto", wait=wait)
@@ -217,7 +219,7 @@ def test_memory_does_not_grow_with_the_number_of_steps(wait, caplog):
 
     tracemalloc.start()
     try:
-        settled = run(600)
-        assert run(1500) - settled < 8 * 1500  # under a pointer a step
+        settled = run(2000)
+        assert run(3000) - settled < 4 * 3000  # under half a pointer a step
     finally:
         tracemalloc.stop()

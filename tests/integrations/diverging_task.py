@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-STEPS = 120
+STEPS = 200
 SOUND_LOSS = 0.05  # the noise alone gives 0.01
 
 

@@ -290,7 +290,9 @@ def test_a_batch_without_common_rows_is_still_explained(trainer, tmp_path, caplo
 class Picky(Net):
     def forward(self, x, labels, weight, offset, radicand):
         spread = self.fc(x).abs() * (x[:, :1] + 10).sqrt()
-        return {"loss": -torch.distributions.Normal(0.0, spread + 1).log_prob(labels[:, :1]).mean()}
+        # Any earlier torch.compile has turned the default validation off.
+        normal = torch.distributions.Normal(0.0, spread + 1, validate_args=True)
+        return {"loss": -normal.log_prob(labels[:, :1]).mean()}
 
 
 def test_a_forward_pass_that_raises_on_a_nan_is_explained_and_still_raises(trainer, tmp_path, caplog):
