@@ -203,6 +203,7 @@ def test_dropped_guard_is_freed_at_once_and_unhooks_the_model(wait):
 def test_memory_does_not_grow_with_the_number_of_steps(wait, caplog, monkeypatch):
     # At its real size the history takes some 36,000 steps to fill.
     monkeypatch.setattr("gradsan.guarding.report.history.EARLIER_STEPS", 32)
+    monkeypatch.setattr("gradsan.guarding.report.tensor_history._MOST_SAMPLES", 20)
     caplog.set_level("ERROR", "gradsan")  # pytest keeps every warning
     weight = torch.nn.Parameter(torch.ones(3))
     guard = gradsan.guard(optim.SGD([weight], 0.0, fused=True), skip_norm="auto", wait=wait)
