@@ -3,11 +3,9 @@
 import atexit
 import contextlib
 import copy
-import math
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Real
 from typing import Any
 
 import torch
@@ -21,7 +19,7 @@ from gradsan.compat.grad_scaler import NO_SCALER, Scaling
 from gradsan.distributed.collectives import Group
 from gradsan.guarding.accumulation import Accumulator
 from gradsan.guarding.device_judge import DeviceJudge
-from gradsan.guarding.findings import Damage, Findings
+from gradsan.guarding.findings import Findings
 from gradsan.guarding.judge import HostJudge, Judge
 from gradsan.guarding.loss_terms import LossTerms
 from gradsan.guarding.options import Options
@@ -30,6 +28,7 @@ from gradsan.guarding.recovery.rollback import Recovery
 from gradsan.guarding.report.log import GuardLog
 from gradsan.guarding.report.reporter import Reporter
 from gradsan.guarding.report.step_report import NonFiniteError
+from gradsan.guarding.settings import check_settings
 from gradsan.guarding.state import saving
 from gradsan.guarding.state.loading import LoadHooks
 from gradsan.guarding.state.model_state import ModelState
@@ -100,7 +99,7 @@ class StepRunner:
             if self.state.weights.unproven:
                 self.state.warn_of_setup()
                 self.state.check_weights(findings)
-            self._check_settings(findings, judge)
+            check_settings(findings, self.state.tensors, self.reporter.alarms, judge is self.host)
             if self.recovery is not None:
                 self.recovery.prepare(findings)
             gradients = collect_grads(self.ranks.shards(), self.state.tensors.names)
@@ -168,28 +167,6 @@ class StepRunner:
         if self.state.follow_changes():
             self._load_hooks.follow(self.state.tensors.modules, self.optimizers)
             self.ranks.survey()
-
-    def _check_settings(self, findings: Findings, judge: Judge) -> None:
-        if findings.scaling.grad_scale is not None:
-            _refuse_float16(self.state.tensors.parameters)
-        for number, group in enumerate(self.state.tensors.groups()):
-            rate = group.get("lr")
-            if type(rate) is not float or not 0 <= rate < math.inf:
-                rate = self._check_unusual_rate(findings, number, rate, may_wait=judge is self.host)
-            if not number:
-                findings.lr = rate
-
-    def _check_unusual_rate(self, findings: Findings, group: int, rate: Any, may_wait: bool) -> float | None:
-        """Returns it as a number, if it can be had."""
-        is_readable = isinstance(rate, Tensor) and rate.numel() == 1 and (rate.is_cpu or may_wait)
-        if not (is_readable or isinstance(rate, Real)):
-            return None
-        if not math.isfinite(number := float(rate)):
-            explanation = f"the learning rate of param_groups[{group}] is lr={number}"
-            findings.damage = findings.damage or Damage("learning rate", explanation)
-        elif number < 0:
-            self.reporter.alarms.negative_rate(group, number)
-        return number
 
     def _report(self, findings: Findings, is_late: bool) -> None:
         if findings.is_held:
@@ -342,12 +319,3 @@ _not_waiting: "weakref.WeakSet[StepRunner]" = weakref.WeakSet()
 def _close_all() -> None:
     for runner in list(_not_waiting):
         runner.__del__()
-
-
-def _refuse_float16(parameters: Sequence[Tensor]) -> None:
-    """As GradScaler does: unscaled in float16, small gradients would vanish."""
-    for parameter in parameters:
-        if (gradient := parameter.grad) is not None and gradient.dtype is torch.float16:
-            raise ValueError(
-                "Attempting to unscale FP16 gradients. Keep the weights in float32 and use torch.autocast."
-            )
