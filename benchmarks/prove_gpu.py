@@ -65,9 +65,9 @@ STAGES = {
     "tests": Stage([*PYTEST, *WORKERS, "tests"], 190),
     "memcheck": sanitized("memcheck"),
     "racecheck": sanitized("racecheck"),
-    "tuning": Stage([*PYTHON, "benchmarks/tune_cuda.py"], 35, writes_json=True),
-    "benchmark": Stage([*PYTHON, "benchmarks/run.py", "--device", "cuda"], 85, writes_json=True),
-    "guard": Stage([*PYTHON, "benchmarks/guard_cost.py", "--device", "cuda"], 40, writes_json=True),
+    "tuning": Stage([*PYTHON, "benchmarks/speed/tune_cuda.py"], 35, writes_json=True),
+    "benchmark": Stage([*PYTHON, "benchmarks/speed/run.py", "--device", "cuda"], 85, writes_json=True),
+    "guard": Stage([*PYTHON, "benchmarks/speed/guard_cost.py", "--device", "cuda"], 40, writes_json=True),
 }
 
 

@@ -25,7 +25,7 @@ from gradsan.diagnose.origin.replay import Step
 from gradsan.diagnose.origin.trace import trace
 from gradsan.text import table
 
-sys.path.append(str(Path(__file__).parents[1]))  # for the speed benchmarks' timer
+sys.path.append(str(Path(__file__).parents[1] / "speed"))  # for the speed benchmarks' timer
 from timing import race
 
 TORCH = str(Path(torch.__file__).parent)

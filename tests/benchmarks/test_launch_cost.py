@@ -7,7 +7,7 @@ import native
 import pytest
 from samples import run_script
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks" / "speed"))
 
 import launch_cost
 
@@ -16,7 +16,7 @@ import launch_cost
 def test_a_warm_call_takes_one_launch_and_one_wait_of_a_driver_that_is_found_by_name():
     pytest.importorskip("cuda.bindings.nvrtc")
     native.tool("g++")
-    rows = map(str.split, run_script("benchmarks/launch_cost.py", "--without-old").stdout.splitlines())
+    rows = map(str.split, run_script("benchmarks/speed/launch_cost.py", "--without-old").stdout.splitlines())
     counts = {row[0]: row[-4:] for row in rows if row[1] == "this"}
     assert counts == {name: ["1", "1", "0", "0"] for name in ("1e3", "gpt2")}  # then allocations and pushes
 

@@ -55,7 +55,9 @@ def test_accumulate_loses_only_the_bad_micro_batches():
 
 def test_whole_step_benchmark_writes_its_row(tmp_path):
     results = tmp_path / "results.json"
-    run_script("benchmarks/whole_step.py", "--json", results, "--device=cpu", "--only=mlp", "--seconds=0")
+    run_script(
+        "benchmarks/speed/whole_step.py", "--json", results, "--device=cpu", "--only=mlp", "--seconds=0"
+    )
     (row,) = json.loads(results.read_text())["rows"]
     assert row["name"] == "mlp wait=True"
     assert row["speedup"] == row["rival_seconds"] / row["seconds"]

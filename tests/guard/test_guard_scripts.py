@@ -36,5 +36,7 @@ def test_learned_limit_meets_its_targets_on_real_models(tmp_path):
 
 def test_cost_benchmark_writes_its_rows(tmp_path):
     results = tmp_path / "cost.json"
-    run_script("benchmarks/guard_cost.py", "--device=cpu", "--only=mlp", "--seconds=0", "--json", results)
+    run_script(
+        "benchmarks/speed/guard_cost.py", "--device=cpu", "--only=mlp", "--seconds=0", "--json", results
+    )
     assert [row["name"] for row in json.loads(results.read_text())["rows"]] == ["mlp wait=True"]

@@ -13,5 +13,5 @@ def test_the_example_names_its_failing_rank_once_for_each_fault():
 
 def test_the_benchmark_writes_its_rows(tmp_path):
     results = tmp_path / "ranks.json"
-    run_script("benchmarks/ranks_cost.py", "--only=mlp", "--rounds=1", "--json", results, timeout=120)
+    run_script("benchmarks/speed/ranks_cost.py", "--only=mlp", "--rounds=1", "--json", results, timeout=120)
     assert [row["name"] for row in json.loads(results.read_text())["rows"]] == ["mlp"]

@@ -1,7 +1,7 @@
 """A whole training step, guarded with max_norm, beside the bare step with torch's clip_grad_norm_.
 
-    python benchmarks/whole_step.py                # on a GPU if there is one
-    python benchmarks/whole_step.py --only mlp --json steps.json
+    python benchmarks/speed/whole_step.py                # on a GPU if there is one
+    python benchmarks/speed/whole_step.py --only mlp --json steps.json
 
 A step is the forward and backward pass and fused AdamW's update. The limit is half the gradients' norm, so
 every step clips; the learning rate is 0, so every step does the same work. A scan of the weights, which comes

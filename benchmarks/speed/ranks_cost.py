@@ -1,7 +1,7 @@
 """What the guard adds to a clean step under FSDP2 on two CPU ranks, beside torch's clip_grad_norm_ there.
 
-    python benchmarks/ranks_cost.py
-    python benchmarks/ranks_cost.py --only mlp lora --json ranks.json
+    python benchmarks/speed/ranks_cost.py
+    python benchmarks/speed/ranks_cost.py --only mlp lora --json ranks.json
 
 As in guard_cost.py, the inner optimizer does nothing, max_norm is set and not reached, and a hundredth of a
 scan of the weights is added. Each rank has one thread, and a call takes as long as its slower rank.

@@ -1,6 +1,6 @@
 """Times the host's side of a call on a GPU, over a driver that does nothing, and counts the driver's calls.
 
-    python benchmarks/launch_cost.py [--check] [--old FOLDER | --without-old]
+    python benchmarks/speed/launch_cost.py [--check] [--old FOLDER | --without-old]
 
 It needs g++ and NVRTC, and no GPU. CPU tensors stand for the GPU's, and the time that a real driver takes is
 not in the figures. Release 0.2.0 is timed in turns with this one, and is built from git's history unless
@@ -82,7 +82,7 @@ def serve():
 
 def build_old(folder):
     archive = subprocess.run(
-        ["git", "-C", HERE.parent, "archive", OLD_RELEASE], stdout=subprocess.PIPE, check=True
+        ["git", "-C", HERE.parents[1], "archive", OLD_RELEASE], stdout=subprocess.PIPE, check=True
     ).stdout
     subprocess.run(["tar", "-xC", folder], input=archive, check=True)
     command = [sys.executable, "setup.py", "-q", "build_ext", "--inplace"]

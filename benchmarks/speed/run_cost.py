@@ -1,6 +1,6 @@
 """What `gradsan run` costs on the CPU: at the start, in each step, and for each optimizer of a sweep.
 
-    python benchmarks/run_cost.py [--rounds 15]
+    python benchmarks/speed/run_cost.py [--rounds 15]
 
 All times are process time, and the least of several rounds. A step is that of a small perceptron, whole, so
 that the patches on the backward pass count too. The explicit guard watches the loss, as `protect()` does.

@@ -1,7 +1,7 @@
 """What rollback=True and accumulate() cost a healthy run.
 
-    python benchmarks/recovery_cost.py                # on a GPU if there is one
-    python benchmarks/recovery_cost.py --only resnet18 --json recovery.json
+    python benchmarks/speed/recovery_cost.py                # on a GPU if there is one
+    python benchmarks/speed/recovery_cost.py --only resnet18 --json recovery.json
 
 Rollback's cost is what it adds to the guard's own steps between two snapshots of a long run, as a share of as
 many whole training steps. accumulate() is timed beside a plain copy of the gradients. A missed target is a

@@ -1,6 +1,6 @@
 """Sweeps the CUDA kernels' tuning constants, one at a time from the default, beside the fastest plain read.
 
-python benchmarks/tune_cuda.py [--json FILE]
+python benchmarks/speed/tune_cuda.py [--json FILE]
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """What the guard adds to a clean step, beside what torch charges for less.
 
-    python benchmarks/guard_cost.py                # on a GPU if there is one
-    python benchmarks/guard_cost.py --only tiny mlp --json cost.json
+    python benchmarks/speed/guard_cost.py                # on a GPU if there is one
+    python benchmarks/speed/guard_cost.py --only tiny mlp --json cost.json
 
 The guard wraps an optimizer whose own step does nothing, so the time is the guard's alone, with max_norm set
 and not reached. A scan of the weights, which comes once in 100 steps, is timed apart and a hundredth of it
