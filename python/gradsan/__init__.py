@@ -1,4 +1,21 @@
-"""Finds, repairs and explains NaN and Inf in PyTorch training."""
+"""Finds, repairs and explains NaN and Inf in PyTorch training.
+
+To keep a run alive:
+    guard           wraps an optimizer, so that bad steps are skipped or rolled back
+    protect         does that to every optimizer that steps inside a `with` block
+    name_ranks      has the guard say which DDP rank a bad gradient came from
+
+To find the cause:
+    find_origin     replays a step, and names the operation and the line that made a NaN
+    find_samples    names the rows of a batch that are at fault
+    summary         tabulates a model's weights, gradients and buffers
+
+To check or repair tensors:
+    scan, sanitize, clip_grad_norm_
+
+Lightning and transformers take the `GuardCallback` of `gradsan.integrations.lightning` or
+`gradsan.integrations.transformers`. `import gradsan` loads neither library.
+"""
 
 from gradsan.diagnose.incident import Incident
 from gradsan.diagnose.origin import Origin, find_origin, find_samples, rng_state

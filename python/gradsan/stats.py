@@ -32,9 +32,22 @@ def _figure(name: str, kind: type[int] | type[float], doc: str) -> Any:
 
 
 class Stats:
-    """Counts and norms of the values as they were found, before any repair.
+    """What `scan` or `sanitize` found: counts and norms of the values as they were before any repair.
 
-    For arrays on a GPU, the first number that is read waits for the scan; `tensor` does not.
+    The members describe all the arrays of the call together, and `stats[key]` describes one of them. Printing
+    gives one line if all values are finite, and otherwise a short table of the bad arrays.
+
+    The counts are exact. The relative error of `norm` is under 1e-6, or 1e-12 for float64, at any length and
+    magnitude. That of `l1` and `std` is under 1e-4, for a float64 `std` up to a mean of 1e12 deviations. That
+    of `mean` is under 1e-4, or 1e-6 of the mean magnitude where the values cancel. On one machine the same
+    values give the same bits, whatever their address, the number of threads or `torch.set_flush_denormal`.
+
+    For arrays on a GPU, reading the first number waits for the scan, and `tensor` does not. Each Stats that
+    you keep holds 200 to 400 bytes of device memory for each array. One that was captured in a CUDA graph
+    shows the latest replay, and reading it during the capture raises a RuntimeError.
+
+    Attributes:
+        backend: What did the scan: "cpu", "cuda", "portable" (plain torch operations) or "mixed".
     """
 
     __slots__ = ("_detail", "_names", "_position", "_positions", "_source", "backend")
@@ -43,14 +56,16 @@ class Stats:
     posinf: int = _figure("posinf", int, "How many values are +Inf.")
     neginf: int = _figure("neginf", int, "How many values are -Inf.")
     numel: int = _figure("numel", int, "How many floating-point values there are.")
-    norm: float = _figure("norm", float, "The L2 norm of the finite values.")
-    max_abs: float = _figure("max_abs", float, "The largest magnitude of a finite value.")
-    l1: float | None = _figure("l1", float, "With `detail`, the sum of the finite magnitudes.")
-    min: float | None = _figure("min", float, "With `detail`, the lowest finite value.")
-    max: float | None = _figure("max", float, "With `detail`, the highest finite value.")
-    mean: float | None = _figure("mean", float, "With `detail`, the mean of the finite values.")
-    std: float | None = _figure("std", float, "With `detail`, their deviation, dividing by n.")
-    zeros: int | None = _figure("zeros", int, "With `detail`, how many values are zero.")
+    norm: float = _figure("norm", float, "The L2 norm of the finite values, or 0.0 if there are none.")
+    max_abs: float = _figure("max_abs", float, "The largest finite magnitude, or 0.0 if there is none.")
+    l1: float | None = _figure("l1", float, "The sum of the finite magnitudes; None without `detail`.")
+    min: float | None = _figure("min", float, "The lowest finite value; None without `detail`.")
+    max: float | None = _figure("max", float, "The highest finite value; None without `detail`.")
+    mean: float | None = _figure("mean", float, "The mean of the finite values; None without `detail`.")
+    std: float | None = _figure(
+        "std", float, "The standard deviation of the finite values, dividing by n; None without `detail`."
+    )
+    zeros: int | None = _figure("zeros", int, "How many values are zero; None without `detail`.")
 
     def __init__(
         self,
@@ -69,6 +84,7 @@ class Stats:
 
     @property
     def nonfinite(self) -> int:
+        """How many values are NaN, +Inf or -Inf."""
         source = self._source
         return _native.nonfinite(
             source if isinstance(source, bytes) else self._read_back(source), self._position
@@ -76,18 +92,20 @@ class Stats:
 
     @property
     def finite(self) -> bool:
+        """Whether no value is NaN or Inf."""
         return self.nonfinite == 0
 
     @property
     def bad(self) -> list[Any]:
-        """The keys of the entries that hold a non-finite value, in input order."""
+        """The names, or else the positions, of the arrays that hold NaN or Inf, in input order."""
         return [self._key(position) for position in self._bad_positions()]
 
     @property
     def tensor(self) -> Any:
-        """A float64 array on the entries' device: a row for each entry, and the columns of COLUMNS.
+        """The figures as a float64 array on the inputs' device, with a row for each array. It does not wait.
 
-        Without `detail` there are only the first six.
+        The columns are nan, posinf, neginf, numel, norm and max_abs. With `detail` they go on with l1, min,
+        max, mean, std and zeros.
         """
         source = self._source
         rows = figure_rows(source) if isinstance(source, bytes) else source.figures()
@@ -96,7 +114,7 @@ class Stats:
         return rows if self._detail else rows[:, :_PLAIN_COLUMNS]
 
     def __getitem__(self, key: Hashable) -> Stats:
-        """The same figures for one entry, by name or else by position."""
+        """The Stats of one array, by name or else by position. A lone array has the key 0."""
         if self._position != TOTAL:
             raise IndexError("these are already the figures of one entry")
         if self._positions is None:
@@ -120,11 +138,11 @@ class Stats:
         return True
 
     def keys(self) -> list[Any]:
-        """The name of each entry, or its position if it has none, in input order. It does not wait."""
+        """The name of each array, or its position if it has none, in input order. It does not wait."""
         return [self._key(position) for position in range(self._entry_count())]
 
     def items(self) -> list[tuple[Any, Stats]]:
-        """Each key with the figures of its entry."""
+        """A pair of key and Stats for each array, in input order."""
         return [(key, self._entry(position)) for position, key in enumerate(self.keys())]
 
     def __str__(self) -> str:

@@ -68,6 +68,9 @@ def _parser() -> _Parser:
         prog="gradsan run",
         usage="%(prog)s [OPTION...] (SCRIPT | -m MODULE) [ARGUMENT...]",
         description="Runs a Python program, unedited, with a guard on every optimizer that steps.",
+        epilog="The exit status and any traceback are the program's own. A bad option or a missing script "
+        "exits 2. At the end, one line on standard error says what the guards of this process did. Of ranks "
+        "that train together, the first prints it. help(gradsan.protect) says what changes for the program.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
@@ -80,9 +83,17 @@ def _parser() -> _Parser:
         help="clip the gradient's norm to X, or to a learned limit (auto)",
     )
     add(
-        "--skip-norm", type=limit, metavar="X", help="skip a step whose norm is above X, or that limit (auto)"
+        "--skip-norm",
+        type=limit,
+        metavar="X",
+        help="skip steps whose norm is above X, or a learned limit (auto)",
     )
-    add("--patience", type=patience, metavar="N", help="stop after N bad steps in a row, or never (none)")
+    add(
+        "--patience",
+        type=patience,
+        metavar="N",
+        help="stop after N bad steps in a row (10 by default), or never (none)",
+    )
     add("--incident-dir", metavar="DIR", help="write the evidence of bad steps there")
     add("--options", type=json.loads, help=argparse.SUPPRESS)  # how a script's ranks inherit its options
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")

@@ -19,20 +19,30 @@ _NEGLIGIBLE = 0.03
 
 @dataclass(frozen=True)
 class PastStep:
-    """What one step found and did. None stands for what the step did not have, such as a limit."""
+    """One step of a guard's history. None stands for what the step did not have, such as a limit.
+
+    Attributes:
+        step, norm, skipped, reason, dropped, rolled_back: As in `guard.last`.
+        action: "updated", "clipped", or one of the actions of an `Incident`.
+        max_norm, skip_norm: The limits that were in force.
+        lr: The learning rate that the first parameter group used. After a rollback, that may be below the
+            scheduler's.
+        loss_scale: GradScaler's scale.
+        terms: The mean of each watched term, for up to 16 terms.
+    """
 
     step: int
     norm: float
     skipped: bool = False
     max_norm: float | None = None
     skip_norm: float | None = None
-    action: str = "updated"  # or "clipped", or one of an incident's
-    reason: str | None = None  # why it was skipped
-    dropped: int = 0  # backward passes
-    rolled_back: int | None = None  # the step whose state it returned to
-    lr: float | None = None  # as the update used it, in the first parameter group
+    action: str = "updated"
+    reason: str | None = None
+    dropped: int = 0
+    rolled_back: int | None = None
+    lr: float | None = None
     loss_scale: float | None = None
-    terms: dict[str, float] = field(default_factory=dict, hash=False)  # the mean of each
+    terms: dict[str, float] = field(default_factory=dict, hash=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__init__(**upgrade_past_step(state))  # type: ignore[misc]
@@ -77,19 +87,25 @@ class _StoredNorms:
 
 @dataclass(frozen=True)
 class TensorNorms:
-    """Of the gradients, or of the weights, over a run."""
+    """The norm of each gradient, or of each weight, at some steps of a run. Read `steps` and `norms`.
+
+    Attributes:
+        shard_of_rank: With sharded parameters, the rank whose part of each tensor was measured. Else None.
+        left_out: How many tensors an incident file had no room for.
+    """
 
     samples: Sequence[Sample] = ()  # oldest first
-    shard_of_rank: int | None = None  # set where they are only this rank's part of the model
-    left_out: int = 0  # tensors that a file had no room for
+    shard_of_rank: int | None = None
+    left_out: int = 0
 
     @property
     def steps(self) -> list[int]:
+        """The numbers of the sampled steps, oldest first."""
         return [sample.step for sample in self.samples]
 
     @property
     def norms(self) -> dict[str, list[float]]:
-        """For each tensor, its norm at each of `steps`."""
+        """By name, each tensor's norm at each of `steps`: NaN if it held NaN or Inf, 0 if it was missing."""
         names, norms = self.table()
         return dict(zip(names, norms.tolist(), strict=True))
 

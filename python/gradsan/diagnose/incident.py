@@ -59,29 +59,61 @@ class TensorFigures:
 
 @dataclass(repr=False)
 class Incident:
-    """The evidence of one bad step or stop. Safe to attach to a public bug report."""
+    """What a guard knew when it skipped or repaired a step, rolled back, or stopped the run.
+
+    Get one from `guard.incident`, from a NonFiniteError's `incident`, or with `Incident.load`. GradScaler's
+    routine overflows make none. Its printed text lists the weights that have grown to twice their usual norm,
+    and the gradients that have grown to ten times. Norms far below those of the other tensors do not count.
+
+    It holds names, sizes, counts and statistics, and no input, element of a weight or gradient, host name or
+    path. The norm of a tensor with one element is its magnitude, though, and notes are kept as you wrote
+    them. A tensor or another object in a note leaves only the name of its type.
+
+    Attributes:
+        step, name, message: The step's number, the guard's name or None, and the warning's or error's text.
+        action: "skipped", "repaired", "stopped", "rolled back", or "resumed" when a rollback was undone.
+        reason: "loss", "gradient", "spike", "overflow", "buffer", "caller" after `skip()`, "divergence",
+            "learning rate" for a non-finite one, or for broken weights "update" or, where no update can have
+            broken them, "weights".
+        bad: The names of the tensors and loss terms at fault. For a spike, those with the largest norms.
+        norm: The norm of the finite gradient values.
+        gradients: For each gradient, in the model's order, its `name`, `numel`, `nan`, `posinf`, `neginf`,
+            `norm`, and `max_abs` to three digits.
+        broken: The same for each non-finite weight, buffer and piece of optimizer state.
+        terms, notes: What `watch` and `note` were given.
+        history, earlier_history: Lists of `PastStep`, oldest first: the latest 256 steps, and the notable
+            ones before them.
+        gradient_norms, weight_norms: As in `guard.history`. A file has them for the 100 tensors that grew
+            most or went bad first.
+        counts, options: The guard's counters and options.
+        optimizer: The optimizer's class and settings, for each parameter group.
+        rank: The rank that made this record, or None.
+        source_ranks, faults_by_rank: Where known, the ranks that the bad value came from, and how many
+            faults have come from each rank. See `name_ranks`.
+        time, environment: The time in UTC; library versions, and the names of the CPU and GPU.
+    """
 
     step: int
     reason: str
-    action: str = "skipped"  # or "repaired", "rolled back", "resumed", "stopped"
+    action: str = "skipped"
     message: str = ""
     bad: list[str] = field(default_factory=list)
     norm: float | None = None
-    gradients: list[TensorFigures] = field(default_factory=list)  # all of them, in the model's order
-    broken: list[TensorFigures] = field(default_factory=list)  # non-finite weights, state and buffers
+    gradients: list[TensorFigures] = field(default_factory=list)
+    broken: list[TensorFigures] = field(default_factory=list)
     terms: dict[str, float] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
-    history: list[PastStep] = field(default_factory=list)  # the latest steps, oldest first
+    history: list[PastStep] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
-    optimizer: list[dict[str, Any]] = field(default_factory=list)  # one entry per parameter group
-    rank: int | None = None  # the rank that made this record
-    source_ranks: list[int] = field(default_factory=list)  # the ranks that brought the bad value
-    faults_by_rank: list[int] = field(default_factory=list)  # how often each rank has
+    optimizer: list[dict[str, Any]] = field(default_factory=list)
+    rank: int | None = None
+    source_ranks: list[int] = field(default_factory=list)
+    faults_by_rank: list[int] = field(default_factory=list)
     time: str = field(default_factory=lambda: datetime.now(timezone.utc).isoformat(timespec="seconds"))
     environment: dict[str, str] = field(default_factory=environment)
-    name: str | None = None  # of the guard
-    earlier_history: list[PastStep] = field(default_factory=list)  # the notable steps before `history`
+    name: str | None = None
+    earlier_history: list[PastStep] = field(default_factory=list)
     gradient_norms: TensorNorms = field(default_factory=TensorNorms)
     weight_norms: TensorNorms = field(default_factory=TensorNorms)
 
@@ -93,7 +125,11 @@ class Incident:
         self.__init__(**state)  # type: ignore[misc]  # an older pickle gets the defaults of newer fields
 
     def to_dict(self) -> dict[str, Any]:
-        """Strict JSON values; non-finite numbers are the strings "NaN", "Infinity" and "-Infinity"."""
+        """The incident as strict JSON values, exactly as `save` writes it.
+
+        It has "format", "version", and a key for each attribute. Non-finite numbers are the strings "NaN",
+        "Infinity" and "-Infinity".
+        """
         stored: dict[str, Any] = {"format": FORMAT, "version": INCIDENT_VERSION}
         for name, value in ((each.name, getattr(self, each.name)) for each in fields(self)):
             yardstick = _TENSOR_NORMS.get(name)
@@ -101,19 +137,30 @@ class Incident:
         return stored
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write JSON to `path`, which gets all of it or stays as it was."""
+        """Write the incident to `path` as JSON. If that raises an OSError, the file stays as it was."""
         _write_atomically(Path(path), json_text(self.to_dict()) + "\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Incident":
-        """Read a saved incident. A file that is not one is a ValueError that says why."""
+        """Read an incident that `save`, or a guard with `incident_dir`, wrote in this or an earlier release.
+
+        Raises:
+            ValueError: If the file is not an incident, or is over 64 MB.
+            OSError: If it cannot be read.
+        """
         try:
             return incident_from_dict(_read_json(Path(path)))
         except ValueError as error:
             raise ValueError(f"{printable(path)} is not a readable gradsan incident: {error}") from None
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw the run and this step's gradients, and save the picture if given a path. Needs matplotlib."""
+        """Draw the incident, save the picture if `path` is given, and return the matplotlib figure.
+
+        It is the picture of `guard.history.plot`, with this step's gradients in a panel on the right.
+
+        Raises:
+            ImportError: Without matplotlib, which gradsan's `plot` extra installs.
+        """
         from gradsan.diagnose.plot import draw_incident
 
         figure = draw_incident(self)
@@ -123,6 +170,7 @@ class Incident:
 
     @property
     def headline(self) -> str:
+        """The step, the action and the reason in one line, such as "step 326 stopped: loss"."""
         return printable(f"step {self.step}{self._of_guard} {self.action}: {self.reason}")
 
     @property

@@ -83,11 +83,14 @@ class _Scanned:
 
 
 class Summary:
-    """What `summary` returns. Print it for a table.
+    """Statistics of each tensor of a model, as `summary` returns them. Print it for a table.
+
+    Above 200 rows it prints, of each kind of tensor, the first ten that are bad and the five with the largest
+    norms. `table()` has every row.
 
     Attributes:
-        totals: For each kind of tensor, a dict of its figures.
-        unread: Each tensor whose values could not be read, with the reason.
+        totals: For each kind of tensor, a dict of its joint figures, as in `totals["gradient"]["norm"]`.
+        unread: Each tensor that could not be read, such as one on the meta device, with the reason.
     """
 
     def __init__(self, kinds: list[_Scanned], unread: list[str]) -> None:
@@ -97,16 +100,20 @@ class Summary:
 
     @functools.cached_property  # to make thousands takes longer than the scan, and only a few are printed
     def rows(self) -> list[Row]:
-        """A plain dict for each tensor."""
+        """A dict for each tensor, ready for `pandas.DataFrame` or JSON.
+
+        The keys are kind, name, shape, dtype, numel, nan, posinf, neginf, zeros, l1, norm, min, max, mean,
+        std and mean_abs. The last five are None if the tensor has no finite floating-point value.
+        """
         return [row for scanned in self._kinds for row in scanned.rows(range(len(scanned.names)))]
 
     @property
     def bad(self) -> list[Row]:
-        """The rows that hold a non-finite value."""
+        """Those of `rows` whose tensor holds NaN or Inf."""
         return [row for scanned in self._kinds for row in scanned.rows(scanned.stats.bad)]
 
     def table(self) -> str:
-        """Every row, however many there are."""
+        """The printed table with every row, however many there are."""
         return self._text(self.rows)
 
     def __eq__(self, other: object) -> bool:
@@ -145,9 +152,27 @@ class Summary:
 
 
 def summary(model: nn.Module, optimizer: Optimizer | Sequence[Optimizer] | None = None) -> Summary:
-    """Counts and statistics of each weight, gradient, buffer, plain tensor attribute and piece of state.
+    """Count the NaN and Inf in each tensor of a model, and take statistics of its finite values.
 
-    Each is read once. Print the result, or take its `rows`. The statistics are those of the finite values.
+    Each tensor is read once, and has one of these kinds:
+
+    - "weight", "gradient" and "buffer": the model's, and any others that the optimizer trains.
+    - "attribute": a tensor that a module holds as a plain attribute, such as a carried hidden state. Tuples,
+      lists and dicts are opened, up to 256 items for each attribute.
+    - "state": the optimizer's, named like `0.weight.exp_avg`, or `state[key]` if it belongs to no weight.
+
+    A DTensor shows this rank's shard. A quantised tensor, such as torchao's, shows its parts.
+
+    Args:
+        model: The module to describe.
+        optimizer: An optimizer, a guard, or a list of them, whose state is included.
+
+    Returns:
+        A `Summary`. Print it, or take its `rows`.
+
+    Raises:
+        TypeError: If `model` is not a module, or `optimizer` is not an optimizer.
+        ValueError: If none of the tensors can be read.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a Module, not {type(model).__name__}; gradsan.scan takes tensors")

@@ -20,15 +20,24 @@ Passes = list[list[Stats]]  # for each backward pass, a scan of each bucket
 
 
 def name_ranks(model: nn.Module, hook: Callable[[Any, Any], Any] | None = None, state: Any = None) -> None:
-    """Have the guard's warnings and incidents say which rank brought a bad gradient, and how often each has.
+    """Have the guard's warnings and incidents say which DDP rank a bad gradient came from.
 
-    Call it on every rank, before the first backward pass. It costs one more read of the gradients, and one
-    small all-reduce a step.
+    It registers a communication hook that scans each bucket before the all-reduce. Call it on every rank,
+    before the first backward pass. It costs one more read of the gradients in each backward pass, and one
+    small all-reduce a step. Without it, a rank is still named for a bad loss term or buffer.
+
+    `incident.source_ranks` then lists the ranks with a non-finite value in the first backward pass that had
+    one. For a spike, it lists those whose own norm was at least half the highest. `incident.faults_by_rank`
+    counts how often each rank has been listed by this guard. GradScaler's overflows do not count.
 
     Args:
         model: A DistributedDataParallel, or a module that holds one, such as a compiled one.
-        hook: A communication hook to run afterwards, since DDP takes only one. By default, plain averaging.
+        hook: A communication hook to run afterwards, since DDP takes only one. By default it is torch's
+            `allreduce_hook`, in place of DDP's built-in averaging.
         state: The state for that hook. By default, the model's process group.
+
+    Raises:
+        ValueError: If the model does not hold exactly one DistributedDataParallel, or has a hook already.
     """
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 

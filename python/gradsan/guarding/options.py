@@ -16,6 +16,8 @@ _NEVER = 2**56  # steps; small enough to be multiplied in 64 bits
 
 @dataclass(frozen=True)
 class Options:
+    """The keyword options of `gradsan.guard`, which describes them. A bad value raises a ValueError."""
+
     on_nonfinite: Policy
     max_norm: Limit
     skip_norm: Limit

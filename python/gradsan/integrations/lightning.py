@@ -27,14 +27,54 @@ else:
 
 
 class GuardCallback(BaseCallback, Callback):
-    """`Trainer(callbacks=[GuardCallback()])` keeps bad steps out of the weights.
+    """Guards the optimizers of a Lightning trainer: `Trainer(callbacks=[GuardCallback()])`.
+
+    Each step goes through a `gradsan.guard`, which watches the loss under the name "loss" and clips in the
+    trainer's place.
 
     Args:
-        explain: Replay the first batch that is not finite, and log the operation and the rows to blame.
-        accumulate: Under gradient accumulation, lose only a step's bad micro-batches. It takes one more copy
-            of the gradients; "auto" does so where that is under a tenth of the device's memory.
-        per_tensor: Also log the norm of each parameter's gradient.
-        options: Those of `gradsan.guard`. `max_norm` defaults to the trainer's `gradient_clip_val`.
+        explain: Replay the first batch with a non-finite loss or gradient, and log the operation, the line
+            and the rows at fault. It does not support sharded models, DataParallel or `wait=False`.
+        accumulate: Under gradient accumulation, drop only a step's bad micro-batches. That takes a copy of
+            the gradients, and one GPU synchronization for each micro-batch. "auto" does it if, on every rank,
+            the copy is under a tenth of the device's memory (on the CPU, of the free memory), and only with
+            `wait=True` and `on_nonfinite="skip"`. A routine GradScaler overflow still costs its whole step.
+        per_tensor: Also log each parameter's gradient norm, as "gradsan/norm/NAME". Under FSDP that is the
+            norm of the logging rank's shard.
+        **options: The keyword options of `gradsan.guard`. `max_norm` defaults to the trainer's
+            `gradient_clip_val`.
+
+    Attributes:
+        guard, guards: The first optimizer's guard (None before training starts), and the list of all guards.
+        origin, batch, rows: The `Origin` that `explain=True` found, its batch, and the bad rows; or None.
+
+    Raises:
+        TypeError, ValueError: For an unknown option or a bad value, at once. A setup that cannot be guarded,
+            such as DeepSpeed or an optimizer that has a guard already, is a ValueError when training starts.
+
+    Logs, checkpoints and hooks:
+        `guard.last.metrics()` goes to the trainer's logger at its logging steps. The guard's state is saved
+        and resumed with the trainer's checkpoints, which also load without the callback. Before a save,
+        non-finite buffers are repaired and broken weights get a warning. Schedulers move on after a skipped
+        step or a rollback. Hooks get the trainer's own optimizer, and see the gradients before clipping.
+
+    With `explain=True`:
+        Until the first fault, the callback keeps a copy of the current step's batches and random states. Each
+        rank replays its own batches. Spikes and repaired steps are not replayed, and overflows only when they
+        stop the run. A forward pass that raises is replayed too, unless it ran out of memory. The log then
+        gives the NaN behind the error, `origin` stays None, and the error is raised. If the batch's tensors
+        differ in their number of rows, no rows are named. If a replay raises, training goes on. A batch never
+        goes into an incident.
+
+    In Lightning:
+        - The callback serves both `lightning.pytorch` and `pytorch_lightning`.
+        - With manual optimisation each optimizer gets a guard, and with several the metrics are named
+          "gradsan/0/norm" and so on. A step checks the losses of the latest run of `manual_backward` calls.
+        - Clipping by value, your own `configure_gradient_clipping`, and `self.clip_gradients` stay
+          Lightning's. They work on the finite values alone, and the guard's norm is that after such clipping.
+        - After training has ended, only a full `save_checkpoint` is checked.
+        - These are refused: `accumulate=True` with manual optimisation, `explain=True` with a `training_step`
+          that takes `dataloader_iter`, and an optimizer that replaces another during `fit`.
     """
 
     _restored: dict[str, Any] | None = None  # Lightning restores callbacks before there are optimizers

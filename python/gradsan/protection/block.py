@@ -26,22 +26,53 @@ _numbers = itertools.count()
 
 
 def protect(**options: Any) -> "Protection":
-    """`with gradsan.protect():` guards every optimizer that steps inside the block, whoever made it.
+    """Guard every torch optimizer that steps inside a `with gradsan.protect():` block, whoever made it.
 
-    Optimizers keep their type and identity. The loss that is sent backward is watched, and torch's
-    `clip_grad_norm_` becomes gradsan's. Leaving the block undoes every patch.
+    `gradsan run` runs a whole script in such a block. Leaving the block undoes every patch. Where blocks are
+    nested, the innermost applies.
 
     Args:
-        options: The keyword options of `gradsan.guard`.
+        **options: The keyword options of `gradsan.guard`.
+
+    Returns:
+        A `Protection`, to be used in a `with` statement.
 
     Raises:
         TypeError, ValueError: For an unknown option, or a bad value.
+
+    Inside the block:
+        - An optimizer keeps its type and identity, and its guard is freed with it. A `gradsan.guard` that the
+          program makes itself is left alone, with its own options.
+        - The loss that is sent backward is watched by each optimizer that steps before the next backward
+          pass. With a GradScaler it is watched before scaling, and `unscale_` is optional.
+        - torch's `clip_grad_norm_` becomes gradsan's, however it was imported, except on FSDP1's shards. The
+          guard sees the gradients after it, so a finite spike is clipped and not skipped. It breaks a
+          compiled graph, as `backward()` and `step()` do.
+        - A Lightning, transformers or TRL trainer gets a GuardCallback while it trains, unless it has one.
+        - Checkpoints load without gradsan. Except under transformers, a resumed guard starts its counts and
+          learned limits anew.
+        - Processes of `multiprocessing`, `torch.multiprocessing.spawn` and `os.fork` are guarded with the
+          same options, and log their own warnings. So are ranks that are started as `python script`.
+
+    Limits:
+        - An optimizer that cannot be guarded, or whose step is captured in a CUDA graph, runs as before,
+          after one warning.
+        - An optimizer that never calls `torch.optim.Optimizer.__init__` is not seen, but one that it wraps
+          is. One that is stepped inside another's guarded step, as by ZeroRedundancyOptimizer, gets no guard
+          of its own.
+        - Ranks that average their gradients by hand, without DDP or FSDP, do not have their loss watched.
+        - A rank that is started by any other command must run `gradsan run` itself. There is a warning if its
+          environment shows it to be a rank.
     """
     return Protection(options)
 
 
 class Protection:
-    """Made by `protect`."""
+    """The context manager that `protect` returns. Printing it says in one line what its guards have done.
+
+    That line counts the guards of this process, including those whose optimizers have been freed. Entering a
+    block that is already open raises a RuntimeError.
+    """
 
     def __init__(self, options: dict[str, Any]) -> None:
         checked = checked_options(options)
@@ -55,7 +86,7 @@ class Protection:
 
     @property
     def guards(self) -> list[Guard]:
-        """One for each living optimizer that has taken a guarded step, during the block and after it."""
+        """A `Guard` for each living optimizer that has stepped in the block, also after it has ended."""
         guards = (attached.as_guard() for attached in list(self._attached.values()))
         return [each for each in guards if each is not None]
 

@@ -9,7 +9,7 @@ Cause = Literal["data", "math", "precision", "device", "compiler", "intermittent
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a NaN or Inf came from. Print it for the whole story; it holds no tensor.
+    """Where a NaN or Inf came from, as `find_origin` found it. Print it for the report. It holds no tensor.
 
     Attributes:
         found: Whether any replay ended in a non-finite loss or gradient. If not, the rest is None.
@@ -20,8 +20,11 @@ class Origin:
             outside the model.
         filename, lineno: The innermost line outside torch and gradsan. For "backward" it is the forward
             line that the operation derives from; for "input" and "weights", the first that reads the tensor.
-        cause: "data", "math", "precision", "device", "compiler" or "intermittent". None if it is none of
-            these or could not be told; the text then says which.
+        cause: "data" if the value was there before the step, "math" if the step fails in float64 too,
+            "precision" if it does not, "device" if it does not fail on the CPU, "compiler" if it does not
+            fail eagerly, or "intermittent" if identical replays disagree. It is None, and the text says why,
+            if the value came from outside torch, the step could not be replayed in float64, or only torch's
+            fused attention for `no_grad` fails.
     """
 
     found: bool

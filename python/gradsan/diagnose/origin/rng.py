@@ -22,10 +22,10 @@ class RngState:
 
 
 def rng_state() -> RngState:
-    """Capture the random streams of torch (the CPU and each device in use), Python and NumPy.
+    """Capture the random number generators of torch (the CPU and each device in use), Python and NumPy.
 
-    Take it just before the forward pass and hand it to `find_origin`, which then draws the same
-    dropout masks and noise as the step that failed.
+    Call it just before the forward pass, and pass the result as `rng` to `find_origin` or `find_samples`.
+    They then draw the same dropout masks and noise as the step that failed. The result can be pickled.
     """
     return RngState({name: read() for name, (read, _) in _streams().items()})
 

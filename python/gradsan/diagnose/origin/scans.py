@@ -1,4 +1,8 @@
-"""Scans the output of every operation without waiting for a GPU after each."""
+"""Scans the output of every operation without waiting for a GPU after each.
+
+The scans are read together, with one synchronization at the end of the replay. If the step failed, it runs
+again and synchronizes only at the operations whose outputs were non-finite.
+"""
 
 from __future__ import annotations
 

@@ -30,13 +30,22 @@ _BATCH = 16
 
 
 class History:
-    """The latest steps one by one, the notable earlier ones, and each tensor's norm at intervals."""
+    """A guarded run so far, in bounded memory. `guard.history` returns it.
+
+    It reads no tensor that the guard would not read anyway. A copied or pickled guard keeps its history, and
+    `load_guard_state_dict` starts a new one. The members for users are `steps`, `gradient_norms`,
+    `weight_norms`, `to_dict` and `plot`.
+
+    With `wait=False` on a GPU, a healthy step records only its first watched term, and no learning rate that
+    is a GPU tensor. Gradients are then sampled only at checks of the weights and at bad steps.
+    """
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self.clear()
 
     def clear(self) -> None:
+        """Forget all recorded steps and norms."""
         self._new: list[Findings] = []
         self._room = _BATCH  # in `_new`, so that no batch runs past a thinning
         self._count = self._read_count = 0
@@ -46,6 +55,7 @@ class History:
         self._tensors = TensorHistory(self._ranks)
 
     def add(self, findings: Findings) -> None:
+        """Record one step. The guard calls this."""
         self._new.append(findings)
         if len(self._new) >= self._room:
             self._take_new()
@@ -64,21 +74,39 @@ class History:
 
     @property
     def steps(self) -> list[PastStep]:
-        """All that are kept, oldest first."""
+        """The recorded steps, oldest first, each a `PastStep`.
+
+        These are the latest 256 steps, and up to 384 earlier ones. From each earlier stretch of the run, it
+        keeps the steps at which the norm, a loss term, the learning rate or the loss scale was highest or
+        lowest, and the first step with each action and reason. Older stretches are longer.
+        """
         return self.earlier_steps() + self.latest_steps()
 
     @property
     def gradient_norms(self) -> TensorNorms:
+        """Each gradient's norm, unscaled and before clipping, at up to 64 steps, as a `TensorNorms`.
+
+        Gradients are sampled when the weights are checked, and more often in the last 128 steps. Older
+        samples lie further apart.
+        """
         self._take_new()
         return self._tensors.norms()[0]
 
     @property
     def weight_norms(self) -> TensorNorms:
+        """Each weight's norm at up to 64 steps, as a `TensorNorms`.
+
+        Weights are sampled when they are checked: every `check_weights_every` steps, and at skipped steps.
+        """
         self._take_new()
         return self._tensors.norms()[1]
 
     def to_dict(self) -> dict[str, Any]:
-        """Strict JSON values; non-finite numbers are the strings "NaN", "Infinity" and "-Infinity"."""
+        """`steps`, `gradient_norms` and `weight_norms` as strict JSON values, with a format and a version.
+
+        Each tensor's norms have four digits. Non-finite numbers are the strings "NaN", "Infinity" and
+        "-Infinity".
+        """
         return {
             "format": FORMAT,
             "version": FORMAT_VERSION,
@@ -88,7 +116,20 @@ class History:
         }
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw the run on one step axis, and save the picture if given a path. Needs matplotlib."""
+        """Draw the run, save the picture if `path` is given, and return the matplotlib figure.
+
+        It shows the watched terms, the gradient norm, the learning rate and the loss scale. A vertical line
+        is a step that was skipped, overflowed, repaired or rolled back, or that dropped a backward pass. A
+        value far above all others is a triangle on the top edge. A run of over 768 steps has its latest 256
+        drawn again at the side.
+
+        Two heat maps show each tensor's norm relative to its usual one, which is the median for a gradient
+        and the lower quartile for a weight. Of the tensors that are still large, the first to grow has a red
+        name. Above 100 tensors, a row shows the highest of several.
+
+        Raises:
+            ImportError: Without matplotlib, which gradsan's `plot` extra installs.
+        """
         from gradsan.diagnose.plot import draw_history
 
         figure = draw_history(self.steps, self.gradient_norms, self.weight_norms)
@@ -103,6 +144,7 @@ class History:
     # Steps
 
     def latest_steps(self) -> list[PastStep]:
+        """The latest 256 steps, oldest first."""
         self._take_new()
         start = max(len(self._unread) - (self._count - self._read_count), 0)
         self._latest.extend(itertools.starmap(read, itertools.islice(self._unread, start, None)))
@@ -110,6 +152,7 @@ class History:
         return list(self._latest)
 
     def earlier_steps(self) -> list[PastStep]:
+        """The steps that are kept from before `latest_steps()`, oldest first."""
         latest, kept = self.latest_steps(), list(itertools.chain.from_iterable(self._stretches))
         return kept[: bisect.bisect_left(kept, latest[0].step, key=attrgetter("step"))] if latest else kept
 
@@ -130,6 +173,7 @@ class History:
     # Copies
 
     def to_plain(self) -> dict[str, Any]:
+        """The whole history as plain values, for a copy or a pickle of the guard."""
         return {
             "latest": encode(self.latest_steps()),
             "stretches": encode(self._stretches),
@@ -139,6 +183,7 @@ class History:
         }
 
     def load(self, plain: Mapping[str, Any]) -> None:
+        """Replace the history with what `to_plain()` returned."""
         self.clear()
         self._latest += decode(list[PastStep], plain["latest"], "the history")
         self._stretches = decode(list[list[PastStep]], plain["stretches"], "the history")

@@ -1,4 +1,4 @@
-"""What the guard hands to its user."""
+"""What the guard hands to its user: the report of a step, and the error that ends a run."""
 
 import math
 from typing import Any
@@ -10,7 +10,14 @@ from gradsan.text import printable
 
 
 class NonFiniteError(FloatingPointError):
-    """The run cannot go on. `incident` holds the evidence."""
+    """Raised by a guard when training cannot go on. The message gives the cause and what to do.
+
+    That happens when too many steps are bad, when the weights, the optimizer's state or the learning rate are
+    not finite, when a buffer never recovers, or when repeated rollbacks make no progress.
+
+    Attributes:
+        incident: The `Incident` with the evidence, to print, plot or save.
+    """
 
     def __init__(self, message: str, incident: Incident | None = None) -> None:
         super().__init__(message)
@@ -18,53 +25,70 @@ class NonFiniteError(FloatingPointError):
 
 
 class StepReport:
-    """What one call of `step()` found and did."""
+    """What one call of a guard's `step()` found and did. `guard.last` returns it.
+
+    Attributes:
+        stats: The `Stats` of this rank's gradients as they were found, before any repair, clipping or
+            unscaling.
+    """
 
     def __init__(self, findings: Findings) -> None:
         self._findings, self._verdict = findings, findings.verdict
-        self.stats = findings.gradients  # of this rank's gradients, before any repair, clipping or unscaling
+        self.stats = findings.gradients
 
     @property
     def step(self) -> int:
-        """The number of this call, from 1."""
+        """The number of this step, counted from 1. Skipped steps count too."""
         return self._verdict.step
 
     @property
     def skipped(self) -> bool:
+        """Whether the update was left out, for any reason, a GradScaler overflow included."""
         return self._verdict.skipped
 
     @property
     def clipped(self) -> bool:
+        """Whether the gradients were scaled down to a limit on their norm."""
         return self._verdict.clipped
 
     @property
     def repaired(self) -> int:
-        """How many values were replaced with 0."""
+        """How many gradient values were replaced with 0, under `on_nonfinite="zero"`."""
         return self._verdict.repaired
 
     @property
     def dropped(self) -> int:
-        """How many backward passes `accumulate()` took back."""
+        """How many of this step's backward passes `accumulate()` dropped."""
         return self._verdict.dropped
 
     @property
     def rolled_back(self) -> int | None:
-        """The number of the step whose state this step returned to, or None."""
+        """If this step rolled back, the number of the step whose state it restored. Otherwise None."""
         return None if self._findings.rollback is None else self._findings.rollback.step
 
     @property
     def lr_scale(self) -> float:
-        """The learning rate that the update used over the scheduler's, in the first parameter group."""
+        """The fraction of the scheduled learning rate that the first parameter group used.
+
+        It is 1.0 unless a rollback has capped the rate.
+        """
         return self._findings.lr_scale
 
     @property
     def reason(self) -> str | None:
-        """Why the step was skipped: "loss", "gradient", "spike", "overflow" or "caller"."""
+        """Why the step was skipped, or None. It is the first of these that applies.
+
+        - "caller": `skip()` was called.
+        - "loss": a watched loss term was non-finite.
+        - "overflow": GradScaler found an overflow.
+        - "gradient": a gradient held NaN or Inf.
+        - "spike": the gradient was finite, but too large.
+        """
         return self._verdict.reason
 
     @property
     def norm(self) -> float:
-        """The norm of the finite gradient values, unscaled and before clipping."""
+        """The L2 norm of the finite gradient values on all ranks, unscaled and before clipping."""
         return self._verdict.norm
 
     @property
@@ -73,9 +97,14 @@ class StepReport:
         return self._findings.bad_names()
 
     def metrics(self, per_tensor: bool = False) -> dict[str, float]:
-        """Numbers for TensorBoard and the like. A limit, or a count of recovery's, appears once it applies.
+        """A flat dict of floats, for TensorBoard and other loggers.
 
-        `per_tensor` adds "gradsan/norm/NAME" for each gradient: the norm of this rank's part, unscaled.
+        It always has "gradsan/norm", "gradsan/skipped", "gradsan/clipped", "gradsan/repaired",
+        "gradsan/overflow" and "gradsan/total_skipped". Once they apply, it also has "gradsan/max_norm",
+        "gradsan/skip_norm", "gradsan/total_dropped", "gradsan/rollbacks" and "gradsan/lr_scale".
+
+        Args:
+            per_tensor: Add "gradsan/norm/NAME" for each gradient: the unscaled norm of this rank's part.
         """
         verdict, counts = self._verdict, self._verdict.counts
         optional = {
