@@ -1,4 +1,15 @@
-"""Fixtures for every test: the backends that the shared cases run on, and the `gpu` mark."""
+"""Fixtures for every test: the backends that the shared cases run on, and the `gpu` mark.
+
+A test that takes `backend` runs once for each of these ids, which `pytest -k` can select:
+
+    avx512, avx2, baseline, neon          the CPU kernels, at each level that the machine has
+    portable                              the backend in torch operations, on CPU tensors
+    emulator-forward, emulator-reverse    the CUDA backend and kernel sources on the host, in two orders
+    gpu                                   the CUDA backend on a device; a fallback fails the test
+
+`host_backend`, `cpu_level` and `fast_backend` are narrower choices. C++ that the tests compile is kept in
+build/tests, which is safe to delete.
+"""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,12 @@
-"""The right answers, worked out without gradsan: in float64, scaled so that nothing overflows or vanishes."""
+"""The right answers, worked out without gradsan: in float64, scaled so that nothing overflows or vanishes.
+
+The scale is a power of two, and tests/ops/test_oracle.py checks the answers against rational arithmetic.
+
+Counts, max_abs, min, max, and all repaired and untouched bits must be exact. The norm must be within 1e-6, or
+1e-12 for float64 input, and l1 and std within 1e-4. The mean must be within 1e-4, or within 1e-6 of the mean
+magnitude where the values cancel. A clipped value must be the product rounded to nearest, for a factor within
+the norm's error.
+"""
 
 import dataclasses
 import math

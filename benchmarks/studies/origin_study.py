@@ -3,7 +3,9 @@
     python benchmarks/studies/origin_study.py                  # right lines and false alarms, then the cost
     python benchmarks/studies/origin_study.py --device cuda    # time larger models on a GPU
 
-The corpus always runs on the CPU.
+The corpus always runs on the CPU. It has small faulty programs, and healthy models that hold harmless NaN or
+Inf, among them GPT-2, Llama, BERT, T5, ResNet and ViT at toy sizes. The right answers are model-labelled,
+from how each fault was built.
 """
 
 import argparse

@@ -4,7 +4,29 @@
 
 There are runs that diverge by themselves, runs with injected faults, and healthy runs that look alarming.
 Each is held against a sound, unprotected run with the same weights and batches. The distilgpt2 case downloads
-its model (distilbert/distilgpt2, by Hugging Face, Apache 2.0, 350 MB).
+its model (distilbert/distilgpt2, by Hugging Face, Apache 2.0, 350 MB). The study is seeded, and
+prints a row for each model. A run's score is a classifier's held-out accuracy, and for most other models the
+held-out loss.
+
+The constants of rollback were settled on the tuning runs and on the flipped weights. The held-out runs came
+afterwards.
+
+Diverging runs, with 3 seeds each. The learning rate warms up, creeps or jumps to 20 to 1,000 times the sound
+one, or starts there.
+    tuning      perceptron with SGD, VAE, post-norm transformer, Gaussian regression, ReLU RNN, float16
+                residual network
+    held out    perceptron with Adam, convolutional network, normalising flow, LSTM, float16 autoencoder, a
+                fine-tune of distilgpt2's last attention layer
+
+Healthy runs, with 3 seeds each.
+    tuning      labels that change, a growing KL weight, one cycle, memorisation, GAN, Q-learning, data that
+                gets harder
+    held out    inputs that change, a late L1 penalty, warm restarts, pruning, policy gradient, a negative
+                loss, regression with RMSprop
+
+Faults are injected into a convolutional network with BatchNorm, a perceptron and an LSTM, with 7 seeds each.
+An explosion multiplies the loss, and a bit flip changes one exponent bit of one value. An unprotected run can
+survive a flipped weight by luck, when BatchNorm's variance overflows and mutes that channel.
 """
 
 import argparse

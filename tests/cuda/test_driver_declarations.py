@@ -1,4 +1,8 @@
-"""The driver's types, constants and signatures, which gradsan declares by hand, are those of cuda.h."""
+"""The driver's types, constants and signatures, which gradsan declares by hand, are those of cuda.h.
+
+driver_declarations.cpp compiles only if csrc/cuda/runtime/driver.h matches the toolkit's cuda.h and
+cudaTypedefs.h, at the version that the runtime asks for. Torch's CUDA wheels for Linux bring those headers.
+"""
 
 import re
 import subprocess

@@ -1,4 +1,8 @@
-"""Whichever call to the driver or to NVRTC fails, the user gets a clear error or the right answer."""
+"""Whichever call to the driver or to NVRTC fails, the user gets a clear error or the right answer.
+
+Each call is made to fail in turn. Either the error names that call, or the portable backend answers after one
+warning.
+"""
 
 import functools
 import inspect

@@ -1,4 +1,9 @@
-"""Every kernel compiles for every architecture, and its machine code has the shape that speed needs."""
+"""Every kernel compiles for every architecture, and its machine code has the shape that speed needs.
+
+NVRTC compiles the kernels, and cuobjdump and nvdisasm read the result. That needs cuda-bindings, NVRTC and
+Triton, which torch's CUDA wheels for Linux bring. The variants for a few arrays differ only in the size of
+their argument, so among those float32 stands for the rest.
+"""
 
 import concurrent.futures
 import functools

@@ -1,4 +1,9 @@
-"""The emulator can fail: faults planted in a copy of the kernels are caught, and the true ones are clean."""
+"""The emulator can fail: faults planted in a copy of the kernels are caught, and the true ones are clean.
+
+A missing barrier, or memory that is read before it is written, gives a wrong answer. The scheduler catches a
+barrier or a shuffle that only some threads reach. AddressSanitizer catches a read past the end whose value is
+thrown away, and UBSan a misaligned 16-byte load.
+"""
 
 import native
 import pytest

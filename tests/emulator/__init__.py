@@ -1,6 +1,21 @@
 """A GPU on the host: the real backend, runtime and kernel sources, over a stand-in for the driver.
 
-It shows nothing of speed or of memory ordering. docs/testing.md says what it does show.
+g++ compiles the same text that NVRTC gets. Each thread of a block is a fiber. A warp runs until the next
+barrier before another starts, first to last or last to first, so a missing barrier shows in one of the two
+orders. Shared memory and scratch start as bytes of 0x7f. driver.py lists the rules of the stand-in.
+
+It shows nothing of speed, memory ordering, the device's struct layout, or what a real driver does beyond its
+documentation. A pass here is not a run on hardware.
+
+To test a kernel of your own, take the `emulator` fixture. It sends CPU tensors to the CUDA backend, builds
+whatever is launched, and gives a device with `kernels()`, `reads` and `forget()`. The check at a kernel's
+first use counts among those launches and reads. `with emulator.capture() as graph:` records launches for
+`graph.replay()`. A new CUDA built-in needs a line in device.h.
+
+To put any test's emulated kernels under the sanitizers, preload their runtime:
+
+    export LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
+    ASAN_OPTIONS=detect_leaks=0 pytest -s -k emulator tests/cuda/test_launches.py
 """
 
 import contextlib

@@ -3,6 +3,14 @@
 Device memory is the host's. What a kernel writes to pinned memory shows on the host only after a
 synchronization. Work runs as it is queued, so that torch's CPU operations stay in order with it; with `lazy`
 it runs only when its own stream is synchronized.
+
+Where the documentation leaves room, it takes the strict side:
+
+- Each thread starts without a context, and a call without one of this device fails. A green context has a
+  default stream of its own.
+- During a capture, launches are recorded with a copy of their argument. A wait, a load or an allocation ruins
+  the capture, unless the thread is in relaxed mode.
+- A function is found only at the version whose signature the stand-in has.
 """
 
 import collections
