@@ -1,16 +1,20 @@
-"""The manual's Python blocks run, and its links lead somewhere.
+"""The manual's Python blocks run, its links lead somewhere, and it leaves out no public name or option.
 
 A page's blocks run in order, as one script. A name that they use and do not define comes from PRELUDE.
 """
 
 import ast
+import dataclasses
+import functools
+import inspect
 import itertools
 import os
+import pkgutil
 import re
 import sys
 from collections import Counter
 from pathlib import Path
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from unittest.mock import patch
 from urllib.parse import unquote, urlsplit
 
@@ -18,6 +22,8 @@ import pytest
 import torch
 from launcher import run_on_ranks
 from markdown_it import MarkdownIt
+
+import gradsan
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
@@ -189,3 +195,67 @@ def test_broken_links_are_found(tmp_path):
         '| x |\n| - |\n| [d](gone.md) |\n\n<img src="lost.png">\n'
     )
     assert list(broken_links(page)) == ["page.md#mode", "gone.png", "gone.md", "lost.png"]
+
+
+PUBLIC = [
+    *(f"gradsan:{name}" for name in gradsan.__all__ if name != "__version__"),
+    "gradsan.integrations.lightning:GuardCallback",
+    "gradsan.integrations.transformers:GuardCallback",
+    # What a guard's `last`, `counts` and `history` return.
+    "gradsan.guarding.report.step_report:StepReport",
+    "gradsan.guarding.findings:Counts",
+    "gradsan.guarding.report.history:History",
+]
+
+
+def own_docstring(thing):
+    """Not one that is inherited, or that `dataclass` made of the signature."""
+    text = thing.__doc__ or ""
+    return "" if inspect.isclass(thing) and text.startswith(f"{thing.__name__}(") else text
+
+
+def undocumented(thing):
+    """The names that `help(thing)` does not explain. A field or an argument counts as explained if named."""
+    text = own_docstring(thing)
+    missing = [] if text else [thing.__name__]
+    if inspect.isclass(thing):
+        # The trainers' hooks are for the trainer to call, and it documents them.
+        is_callback = thing.__name__ == "GuardCallback"
+        kinds = property, functools.cached_property, classmethod, staticmethod, FunctionType
+        for name, member in ({"guard": thing.guard} if is_callback else vars(thing)).items():
+            if isinstance(member, kinds) and not member.__doc__:
+                missing.append(name)
+        named = inspect.signature(thing).parameters if is_callback or dataclasses.is_dataclass(thing) else ()
+    else:
+        named = inspect.signature(thing).parameters
+    missing += [name for name in named if not re.search(rf"\b{name}\b", text)]
+    return [name for name in missing if not name.startswith("_")]
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_each_public_name_and_member_has_a_docstring_of_its_own(name):
+    assert undocumented(pkgutil.resolve_name(name)) == []
+
+
+def test_missing_docstrings_are_found():
+    @dataclasses.dataclass
+    class Bare(dict):
+        size: int
+
+        def keys(self): ...
+
+        @property
+        def total(self): ...
+
+        def _private(self): ...
+
+    assert undocumented(Bare) == ["Bare", "keys", "total", "size"]
+
+
+def test_the_reference_lists_each_option_of_the_guard_with_its_default():
+    page = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    section = page.partition("## Guard options")[2].partition("\n## ")[0]
+    listed = dict(re.findall(r"^\| `(\w+)` \| (?:`(.+?)` )?\|", section, re.MULTILINE))
+    assert {
+        name: ast.literal_eval(text) if text else inspect.Parameter.empty for name, text in listed.items()
+    } == {name: option.default for name, option in inspect.signature(gradsan.guard).parameters.items()}
