@@ -21,10 +21,40 @@ from gradsan.stats import TOTAL, MixedLedger, Stats
 
 
 def scan(x: Any, detail: bool = False) -> Stats:
-    """Counts the NaN and Inf in `x` and takes the norm of the rest, in one read.
+    """Count the NaN and Inf in `x` and take the norm of the finite values, in one read.
 
-    `x` is an array (torch, NumPy or CuPy), an iterable of arrays or of (name, array) pairs, or a mapping
-    from name to array. `detail` adds l1, min, max, mean, std and zeros.
+    Args:
+        x: An array (torch, NumPy or CuPy), an iterable of arrays or of (name, array) pairs, or a mapping from
+            name to array. One call may mix libraries, dtypes and devices. None, integer and bool entries keep
+            their positions and add nothing. Entries that share memory each count.
+        detail: Also compute l1, min, max, mean, std and zeros.
+
+    Returns:
+        The `Stats` of all the arrays together, which can be indexed for each one.
+
+    Raises:
+        TypeError, ValueError: For an entry that is not supported. The message names it.
+
+    Supported inputs:
+        The dtypes are float64, float32, bfloat16, float16, float8 e4m3fn and e5m2, and complex. Any strides,
+        offset and alignment work, as do conjugate and negative views and 0-d and empty arrays, up to 2^53
+        values. No strided input is copied whole. A sparse tensor counts as its coalesced values, and a
+        DTensor as its local shard. Other dtypes of floats, quantized, meta, fake, lazy, freed and nested
+        tensors, subclasses that wrap their data, and masked or byte-swapped arrays are refused.
+
+    On the CPU:
+        It uses torch's threads, so `torch.set_num_threads` applies. A forked child uses one.
+
+    On a GPU (this also holds for `sanitize` and `clip_grad_norm_`):
+        Work goes on the current stream of the library that owns the array, from any thread. Nothing waits
+        for the device until a Python number is read, except the first use of each kernel, uncoalesced sparse
+        tensors, and the fallback to torch operations. Each dtype has its own kernels, for up to 16 arrays and
+        for more. `torch.cuda.set_sync_debug_mode` reports these waits.
+
+        Calls reuse 768 KB of pinned host memory for each device, and up to 32 blocks from the array
+        library's allocator. If there is no memory to load a kernel, the call raises torch.OutOfMemoryError
+        and the next one tries again. A call can be captured in a CUDA graph, best after one call outside
+        it. One that is captured on a CuPy stream keeps a few kilobytes until the process ends.
     """
     return measure(collect(x), bool(detail))
 
@@ -32,9 +62,23 @@ def scan(x: Any, detail: bool = False) -> Stats:
 def sanitize(
     x: Any, nan: float | None = 0.0, posinf: float | None = 0.0, neginf: float | None = 0.0
 ) -> Stats:
-    """Like `scan`, and replaces the bad values in place. None leaves that kind alone.
+    """Replace the NaN and Inf in `x` in place, and return the `Stats` of the values as they were found.
 
-    The result describes the values as they were found. A call that is refused changes nothing.
+    It changes no bit of a finite value, or of memory outside the view, and writes no page that it does not
+    repair. Leaf parameters and inference tensors are repaired too, and an uncoalesced sparse tensor that
+    needs repair is coalesced in place. On the CPU only a tensor that changed gets a new autograd version. On
+    a GPU every tensor does, since the host does not wait to learn which changed. `torch.jit.trace` does not
+    record the call, and `torch.compile` breaks its graph there.
+
+    Args:
+        x: An array (torch, NumPy or CuPy), or an iterable or mapping of them, as for `scan`. It must be
+            writable. A torch tensor over read-only memory cannot be detected, and faults as on any write.
+        nan, posinf, neginf: The replacement for each kind of value. None leaves that kind alone.
+
+    Raises:
+        TypeError, ValueError: Before anything is written, for an input that `scan` refuses, a replacement
+            that is not finite in every entry's dtype, an array that is flagged read-only, a view that
+            overlaps itself (such as an expanded one), or a tensor with a `grad_fn` while grad mode is on.
     """
     return measure(collect(x, True), False, (nan, posinf, neginf))
 
@@ -46,11 +90,34 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> torch.Tensor:
-    """Scales the gradients so that their joint norm is at most `max_norm`, and returns the norm before.
+    """Scale the gradients so that their joint norm is at most `max_norm`, and return the norm before.
 
-    It takes the arguments of torch.nn.utils.clip_grad_norm_; `foreach` makes no difference. Huge finite
-    gradients are clipped, not zeroed. With a non-finite one, nothing changes and the norm is NaN or Inf.
-    Under FSDP or tensor parallelism every rank must call it, and gets the norm of the whole gradients.
+    It replaces `torch.nn.utils.clip_grad_norm_`, and differs in that huge finite gradients are clipped and
+    not zeroed, a NaN is not spread, and memory that is listed twice is scaled once. The factor,
+    `max_norm / (norm + 1e-6)`, is a float64, and the products are rounded to nearest.
+
+    With DTensors or FSDP1's parameters, every rank of their mesh or group must call it, and gets the norm of
+    the whole gradients as a plain tensor. That takes one all-reduce of 56 bytes, and up to two more for a
+    `norm_type` other than 2. Like torch's, it does not reach across pipeline stages.
+
+    It waits for a GPU only at a kernel's first use, with sharded or uncoalesced sparse gradients, with
+    gradients on several devices, with `error_if_nonfinite`, or where it falls back to torch operations.
+
+    Args:
+        parameters: A tensor, or an iterable of tensors, whose `.grad` is clipped in place.
+        max_norm: The limit on the norm.
+        norm_type: The order of the norm. The kernels compute 2, and 1 and infinity for real gradients. Any
+            other is computed with torch operations.
+        error_if_nonfinite: Raise if a gradient holds NaN or Inf. Otherwise nothing is changed then.
+        foreach: Accepted as in torch, and ignored.
+
+    Returns:
+        The norm as a 0-d tensor: float32, or float64 for float64 gradients. It is NaN if a gradient holds
+        NaN, and otherwise Inf if one holds Inf or if the norm is too large for that dtype.
+
+    Raises:
+        RuntimeError: For a non-finite gradient, with `error_if_nonfinite`.
+        TypeError, ValueError: For a bad argument, such as a negative `max_norm`.
     """
     max_norm, order = _number("max_norm", max_norm), _number("norm_type", norm_type)
     if max_norm < 0:
@@ -114,7 +181,10 @@ def _clipping(batch: Batch, stats: Stats, max_norm: float, order: float) -> tupl
 
 
 def grads(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """The model's gradients by parameter name, leaving out those that are None."""
+    """The gradients of `model` by parameter name, for `scan` or `sanitize`.
+
+    They are not copies, and those that are None are left out. Anything but a Module is a TypeError.
+    """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a Module, not {type(model).__name__}")
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}

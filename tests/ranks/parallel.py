@@ -1,4 +1,8 @@
-"""One small model under each kind of parallelism, and the same training in one process, in float64."""
+"""One small model under each kind of parallelism, and the same training in one process, in float64.
+
+The tests beside this file run it on real gloo ranks on the CPU, with faults on one rank alone. They compare
+norms with those of the one process, and healthy runs bit for bit with unguarded ones.
+"""
 
 import contextlib
 import functools

@@ -1,5 +1,9 @@
 """Programs of other libraries, unedited: bare, under `gradsan run`, and under it with a corrupt batch.
 
+The healthy run must end within the rounding of a clip of the bare one. The faulty run must end finite, with a
+warning that names a tensor. They have passed with torch 2.14, Lightning 2.6, Accelerate 1.16, transformers
+5.27, TRL 1.21, peft 0.22 and stable-baselines3 2.9.
+
 They take minutes, so they run only with `pytest -m clients`, after `pip install ".[clients]"`.
 """
 

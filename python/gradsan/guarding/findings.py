@@ -17,18 +17,29 @@ NOTHING = Stats(_native.merge_ledgers(0, [], []), None, False, "cpu")
 
 @dataclass(frozen=True)
 class Counts:
-    """Steps of each kind so far. GradScaler's overflows are not counted as skipped."""
+    """A guard's totals so far, as `guard.counts` returns them.
+
+    Attributes:
+        steps: All steps, skipped or not.
+        skipped: Steps that were skipped, other than for a GradScaler overflow.
+        clipped: Steps whose gradients were clipped.
+        repaired: Steps in which bad gradient values were replaced with 0.
+        overflows: Steps that were skipped for a GradScaler overflow.
+        dropped: Backward passes that `accumulate()` dropped.
+        rollbacks: Rollbacks, other than those that were undone.
+    """
 
     steps: int
     skipped: int
     clipped: int
     repaired: int
     overflows: int
-    dropped: int = 0  # backward passes that accumulate() took back
-    rollbacks: int = 0  # those that were kept
+    dropped: int = 0
+    rollbacks: int = 0
 
     @classmethod
     def of(cls, counts: _native.Counts) -> "Counts":
+        """A snapshot of the counters in the guard's native record."""
         return cls(*(getattr(counts, field.name) for field in fields(cls)))
 
 

@@ -31,13 +31,18 @@ from gradsan.migrations import upgrade_pickled_guard
 
 def _inner_attribute(name: str) -> Any:
     # Live, since load_state_dict replaces these objects.
-    return property(lambda self: getattr(self.inner, name), lambda self, new: setattr(self.inner, name, new))
+    return property(
+        lambda self: getattr(self.inner, name),
+        lambda self, new: setattr(self.inner, name, new),
+        doc=f"The wrapped optimizer's `{name}`.",
+    )
 
 
 def _inner_hook(register: str) -> Any:
     def method(self: "Guard", *args: Any, **kwargs: Any) -> RemovableHandle:
         return _Handles([getattr(inner, register)(*args, **kwargs) for inner in self._runner.optimizers])
 
+    method.__doc__ = f"Call `{register}` of each wrapped optimizer, and return one handle."
     return method
 
 
@@ -57,7 +62,45 @@ class _Handles(RemovableHandle):
 
 
 class Guard(Optimizer):
-    """Works wherever `inner` does. Made by `guard`."""
+    """An optimizer that checks each step before the wrapped one takes it. Make it with `gradsan.guard`.
+
+    It works wherever the wrapped optimizer does, whose parameter groups, state, hooks and other attributes it
+    shares. It can be copied or pickled together with its model.
+
+    Attributes:
+        inner: The wrapped optimizer, or the list of them.
+
+    With a GradScaler:
+        Give the guard to `scaler.unscale_` and `scaler.step`. Overflows are not logged and do not count
+        towards `patience`, but the 50th in a row raises. The scale is not lowered if a watched loss was
+        non-finite. Without `watch`, it falls until it is 1 or the scaled norm is, and below that only on
+        overflows in a row. With a fused optimizer and a scale that is not a power of two, the last bits may
+        differ from those of an unguarded run.
+
+    Buffers:
+        - The running statistics of torch's normalisation layers are restored after a skipped step. After a
+          GradScaler overflow, they are restored only if a buffer turned non-finite.
+        - Any other buffer is restored if it turned NaN, or if it gained Inf or grew a thousandfold in a
+          skipped step. An overflow counts as such a step, unless a watched loss was finite or no step has
+          been taken yet.
+        - A buffer that turns NaN is restored and named even if the step is taken. After 10 * patience such
+          steps in a row, the run stops.
+        - A buffer over 1 MiB is copied to host memory when the weights are checked. Only its bad values are
+          replaced from that copy, and a healthy step does not touch it.
+        - A frozen parameter that the forward pass writes, as in Keras's BatchNorm, is treated as a buffer if
+          it is among the smallest 64 MiB of frozen parameters.
+        - A buffer that already holds NaN when the guard is made gets one warning, and that value is never
+          restored. Guards that share a module share its copies.
+
+    Rare cases:
+        - Inf that a weight held when it was wrapped or loaded, as a mask does, is no fault. Nor is the same
+          Inf in its optimizer state, or Inf in state that belongs to no weight.
+        - Nor is a frozen weight whose bits spelled NaN then, as packed 4-bit weights do. It is named as a
+          suspect if steps go bad.
+        - A weight or buffer of a dtype that `gradsan.scan` refuses is not checked.
+        - A sparse gradient's norm is that of its coalesced values. A skipped step sets it to None.
+        - If Ctrl-C interrupts a step, a fused optimizer has taken all of it or none.
+    """
 
     __module__ = "gradsan"  # the one name of gradsan's that a pickle holds
     _step_supports_amp_scaling = True  # or GradScaler would hide overflowed steps
@@ -70,9 +113,20 @@ class Guard(Optimizer):
 
     @compiles_only_callees
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        """Check the gradients, then update the weights or skip.
+        """Check the gradients and the watched loss terms, and then update the weights or skip the step.
 
-        A closure is called once, first, and its result is watched as the term `loss`.
+        A skipped step clears the gradients and restores spoiled buffers. `last` says what happened.
+
+        Args:
+            closure: Is called once, first, and its result is watched as the term "loss". If it raises, its
+                gradients are dropped and the buffers repaired.
+            **kwargs: Are passed on to the wrapped optimizer's `step`.
+
+        Returns:
+            The closure's result, or else that of the wrapped optimizer's `step`, if it ran.
+
+        Raises:
+            NonFiniteError: If the run cannot go on.
         """
         runner, scaling = self._runner, self._begin_step()
         loss = None if closure is None else runner.run_closure(closure)
@@ -110,25 +164,33 @@ class Guard(Optimizer):
                 grad_scaler.tell_accelerate(self, inner)
 
     def accumulate(self) -> bool:
-        """Call it after each backward pass of a step. It keeps a good pass, and takes back a bad one.
+        """Keep the latest backward pass if it is good, and drop it if not. Returns whether it was kept.
 
-        The step then equals the one that never ran the bad passes. It holds one more copy of the gradients.
-        With several ranks, all must call it. Returns whether the pass was kept.
+        Under gradient accumulation, call it after each backward pass, and on every rank. A pass is bad if its
+        gradient is non-finite or a spike. The step then equals the one that never ran it, normalisation
+        statistics included. Other buffers keep what that pass wrote, unless it looks bad. The other passes
+        are not rescaled, and if none is left the step is skipped. Under a GradScaler, an overflow still
+        lowers the scale. It holds one more copy of the gradients, and waits for the GPU in each call.
         """
         return self._runner.accumulate()
 
     def skip(self) -> None:
-        """Call it in place of `step()` when your own code has failed, as a forward pass may on NaN.
+        """Give up this step. Call it in place of `step()` when your own code has raised on a NaN.
 
-        It counts as a bad step: the gradients are cleared, the buffers mended and the weights checked.
+        It counts as a bad step, with the reason "caller": the gradients are cleared, the buffers repaired and
+        the weights checked. Like `step()`, it raises NonFiniteError if the run cannot go on. Under a
+        GradScaler, it replaces both `scaler.step` and `scaler.update`.
         """
         self._runner.step(lambda: None, self._begin_step(), given_up=True)
         self._pass_over()
 
     def watch(self, /, **terms: Any) -> None:
-        """Have the next step check these loss terms, each a tensor or a number.
+        """Have the next step check these loss terms, as in `watch(loss=loss, kl=kl)`.
 
-        The step is skipped if every value given for one name since the last step is non-finite.
+        Each is a number or a tensor, which counts as its sum. Anything else but None is a TypeError. The step
+        is skipped if every value given for one name since the last step, on all ranks, is non-finite. If only
+        some are and the gradient is finite, it is taken with a warning. The first term is the one that the
+        guard follows to detect divergence.
         """
         self._runner.watch(terms)
 
@@ -139,38 +201,54 @@ class Guard(Optimizer):
 
     @property
     def last(self) -> StepReport:
-        """What the latest step found and did. Before the first, its `step` is 0."""
+        """A `StepReport` of what the latest step found and did. Before the first step, its `step` is 0.
+
+        With `wait=False`, reading it waits for the GPU, and may raise a pending NonFiniteError.
+        """
         return StepReport(self._runner.catch_up(may_raise=True).last)
 
     @property
     def counts(self) -> Counts:
-        """How many steps there have been so far, of each kind."""
+        """The `Counts` of steps so far: all of them, and those that were skipped, clipped and so on.
+
+        With `wait=False`, reading it waits for the GPU, and may raise a pending NonFiniteError.
+        """
         return Counts.of(self._runner.catch_up(may_raise=True).host.record.counts)
 
     @property
     def history(self) -> History:
-        """The run so far, in bounded memory."""
+        """The run's `History` of losses, norms and learning rates. `history.plot(path)` draws it."""
         return self._runner.catch_up().reporter.history
 
     @property
     def incident(self) -> Incident | None:
-        """The evidence of the latest bad step or stop."""
+        """The `Incident` of the latest bad step, rollback or stop, or None if there has been none."""
         return self._runner.catch_up().reporter.incident
 
     def guard_state_dict(self) -> dict[str, Any]:
-        """Counters and learned limits, as JSON-ready values. `state_dict()` does not hold them."""
+        """The guard's counters, learned limits and caps on the learning rate, as a dict of JSON values.
+
+        `state_dict()` does not hold these, so save both. The dict's "version" is that of its format.
+        """
         return self._runner.save_state()
 
     def load_guard_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Resume from what `guard_state_dict()` returned, in this release or an earlier one."""
+        """Resume from what `guard_state_dict()` returned, in this release or an earlier one.
+
+        It starts a new history. A state that is damaged or from a newer format is a ValueError.
+        """
         self._runner.load_state(state_dict)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """The inner optimizer's. First it mends non-finite buffers, and warns of broken weights or state."""
+        """The wrapped optimizer's state dict, which loads without gradsan.
+
+        First it repairs non-finite buffers in place, and warns if the weights or the state are broken.
+        """
         self._runner.state.check_before_saving()
         return self.inner.state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> None:
+        """Load the wrapped optimizer's state dict. The weights and the state are checked at the next step."""
         self._load_each([state_dict], *args, **kwargs)
 
     def _load_each(self, states: Sequence[Any], /, *args: Any, **kwargs: Any) -> None:
@@ -179,7 +257,10 @@ class Guard(Optimizer):
         self._runner.loaded(optimizers[0])  # not every optimizer runs its hooks
 
     def zero_grad(self, set_to_none: bool | None = None, **kwargs: Any) -> None:
-        """Accelerate looks for `set_to_none` in this signature."""
+        """Clear the gradients as the wrapped optimizer does, with any passes that `accumulate()` kept.
+
+        `set_to_none` is named in the signature because Accelerate looks for it there.
+        """
         grad_scaler.scaling_of(
             self
         )  # drops the scale of these gradients, if Ctrl-C came just before their step
@@ -191,6 +272,7 @@ class Guard(Optimizer):
             inner.zero_grad(**arguments, **kwargs)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a parameter group to the wrapped optimizer. It is guarded from the next step on."""
         self.inner.add_param_group(param_group)
 
     param_groups = _inner_attribute("param_groups")
@@ -207,11 +289,18 @@ class Guard(Optimizer):
     # What torch's Join asks of the objects that it is given.
 
     def join_hook(self, **kwargs: Any) -> GuardJoinHook:
+        """The hook that torch's `Join` asks for, when the guard is listed in it after its DDP model."""
         self._runner.ranks.prepare_to_join()
         return GuardJoinHook(self._runner, **kwargs)
 
-    join_device = property(lambda self: self._runner.ranks.join.ddp.join_device)
-    join_process_group = property(lambda self: self._runner.ranks.join.ddp.join_process_group)
+    join_device = property(
+        lambda self: self._runner.ranks.join.ddp.join_device,
+        doc="The DDP model's device, for torch's `Join`.",
+    )
+    join_process_group = property(
+        lambda self: self._runner.ranks.join.ddp.join_process_group,
+        doc="The DDP model's process group, for torch's `Join`.",
+    )
     _join_config = property(fset=lambda self, settings: self._runner.ranks.join.enlist(settings))
 
     def __getattr__(self, name: str) -> Any:
