@@ -165,6 +165,12 @@ py::object Batch::stand_in(size_t position) const {
   return stand_ins_ ? stand_ins_.attr("get")(position) : py::none();
 }
 
+i64 Batch::bytes_in(FormatId format) const {
+  i64 bytes = 0;
+  for (const Entry& entry : entries) bytes += entry.view.format == format ? entry.view.bytes() : 0;
+  return bytes;
+}
+
 bool Batch::is_touched() const {
   return std::any_of(entries.begin(), entries.end(), [](const Entry& entry) { return entry.touched; });
 }

@@ -29,6 +29,7 @@ class Batch {
   py::list places;   // "cpu", "cuda:0", "cupy:0" and so on, in order of appearance
 
   bool has_format(FormatId format) const { return formats_ >> format & 1; }
+  i64 bytes_in(FormatId format) const;
   bool is_touched() const;
   // The array as the portable backend takes it.
   py::object array(size_t position) const;

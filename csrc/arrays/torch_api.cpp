@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#include <algorithm>
 #include <optional>
 
 namespace py = pybind11;
@@ -125,6 +126,21 @@ bool has_storage_for(const Tensor& tensor, const View& view, i64 element_bytes) 
   return u64(view.data) != u64(offset) && offset + view.extent() <= bytes;
 }
 
+// Whether the tensor is one run of bytes on the host that spell its values. Only the size of a value counts.
+bool inspect_bytes(PyObject* object, DLTensor& exported, View& view) {
+  if (!complete || !is_plain_tensor(object) || !export_tensor(object, exported)) return false;
+  const Tensor& tensor = tensor_in(object);
+  if (exported.device != DLTensor::kCpu || exported.code == DLTensor::kComplex || is_neg(tensor))
+    return false;
+  const auto format = std::find_if(std::begin(kFormats), std::end(kFormats),
+                                   [&](const FormatInfo& info) { return 8 * info.bytes == exported.bits; });
+  if (format == std::end(kFormats) || exported.lanes != 1) return false;
+  view.describe({static_cast<u8*>(exported.data) + exported.byte_offset, FormatId(format - kFormats), false,
+                 exported.rank, exported.shape, exported.strides, format->bytes});
+  return view.is_plain() && view.repeats == 1 &&
+         (view.count == 0 || has_storage_for(tensor, view, format->bytes));
+}
+
 }  // namespace
 
 void connect() {
@@ -190,6 +206,17 @@ int inspect(PyObject* object, bool must_be_leaf, View& view) {
     return kUnusual;
   }
   return exported.device == DLTensor::kCpu ? kOnHost : exported.device_index;
+}
+
+bool inspect_copy(PyObject* target, PyObject* source, View& to, View& from) {
+  DLTensor a, b;
+  if (!inspect_bytes(target, a, to) || !inspect_bytes(source, b, from)) return false;
+  if (a.code != b.code || a.bits != b.bits || a.rank != b.rank) return false;
+  for (int axis = 0; axis < a.rank; ++axis) {
+    if (a.shape[axis] != b.shape[axis] || (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]))
+      return false;
+  }
+  return true;
 }
 
 void increment_version(PyObject* object) {

@@ -23,7 +23,11 @@ constexpr int kOnHost = -1, kIntegers = -2, kUnusual = -3;
 // For an exact Tensor or Parameter. Fills `view` for ordinary ones alone, and leaves the reasons to Python.
 int inspect(PyObject* tensor, bool must_be_leaf, View& view);
 
-// For a tensor that `inspect` has described. Tells autograd that its values have changed.
+// Whether `target.copy_(source)` is a memcpy on the host, whatever the dtype. If so, the views get their
+// bytes.
+bool inspect_copy(PyObject* target, PyObject* source, View& to, View& from);
+
+// For a tensor that one of those has described. Tells autograd that its values have changed.
 void increment_version(PyObject* tensor);
 
 using Task = void (*)(int64_t begin, int64_t end, void* context);

@@ -11,6 +11,7 @@ void bind_batch(py::module_& module) {
       .def_readonly("places", &Batch::places)
       .def_property_readonly("touched", &Batch::is_touched)
       .def_property_readonly("has_float64", [](const Batch& batch) { return batch.has_format(kFloat64); })
+      .def_property_readonly("float32_bytes", [](const Batch& batch) { return batch.bytes_in(kFloat32); })
       .def("__len__", [](const Batch& batch) { return batch.entries.size(); })
       .def("array", &Batch::array)
       .def("only", &Batch::only)

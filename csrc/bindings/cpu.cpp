@@ -7,6 +7,26 @@
 #include "cpu/passes.h"
 
 namespace gradsan {
+namespace {
+
+bool copy_on_host(const py::list& targets, const py::list& sources) {
+  if (targets.size() != sources.size()) return false;
+  Entries from;
+  from.resize(sources.size());
+  std::vector<u8*> to(sources.size());
+  for (size_t i = 0; i < to.size(); ++i) {
+    View target;
+    if (!torch_api::inspect_copy(PyList_GET_ITEM(targets.ptr(), i), PyList_GET_ITEM(sources.ptr(), i), target,
+                                 from[i].view))
+      return false;
+    to[i] = target.data;
+  }
+  cpu::copy(from, to, torch_api::parallel_for);
+  for (const py::handle target : targets) torch_api::increment_version(target.ptr());
+  return true;
+}
+
+}  // namespace
 
 void bind_cpu(py::module_& module) {
   module.def("cpu_scan", [](Batch& batch, int place, bool detail, const Replacements& replacements) {
@@ -18,6 +38,7 @@ void bind_cpu(py::module_& module) {
   module.def("cpu_scale", [](Batch& batch, int place, double factor) {
     cpu::scale(batch.entries, place, factor, torch_api::parallel_for);
   });
+  module.def("cpu_copy", &copy_on_host);
   module.def("cpu_levels", [] {
     std::vector<std::string> names;
     for (const cpu::Level& level : cpu::levels()) names.push_back(level.name);

@@ -21,38 +21,47 @@ constexpr i64 kGatheredValueBytes = 24;
 // Less is not worth waking a thread for.
 constexpr i64 kLeastThreadBytes = 128 << 10;
 
+// Its multiples spread evenly over [0, 1), also if one takes every nth, as a model's repeating layers do.
+constexpr double kGoldenRatio = 0.6180339887498949;
+
 struct Chunk {
   Entry* entry;
   i64 first, count;
-  i64 middle;  // where it lies in the work of the whole pass
+  double place;  // in [0, 1): which thread takes it
 };
 
+// Torch gives each thread the same part of every tensor, and so does a pass. Where cores do not share a
+// cache, the optimizer would else wait for lines that another core has just read: on two dies of an EPYC,
+// that made a clipped AdamW step of ResNet-50 take 20 ms and not 12.
 class Pass {
  public:
   template <class Wanted>
   Pass(Entries& entries, Wanted wanted) {
     chunks.reserve(entries.size());
+    double offset = 0;  // within a chunk; it deals out the small entries, and what is left over of the others
     for (Entry& entry : entries) {
       if (!wanted(entry)) continue;
       const View& view = entry.view;
       const i64 most = view.values_in(kChunkBytes);
-      const i64 value_cost = has_long_rows(view) ? view.value_bytes() : kGatheredValueBytes;
       for (i64 first = 0; first < view.count; first += most) {
-        const i64 count = std::min(most, view.count - first), cost = count * value_cost + kChunkOverhead;
-        chunks.emplace_back() = {&entry, first, count, work_ + cost / 2};  // push_back stalls on its own copy
-        work_ += cost;
+        const i64 count = std::min(most, view.count - first);
+        const double place = count == view.count ? offset : (first + offset * count) / view.count;
+        chunks.emplace_back() = {&entry, first, count, place};  // push_back stalls on its own copy
+        work_ += count * (has_long_rows(view) ? view.value_bytes() : kGatheredValueBytes) + kChunkOverhead;
       }
+      offset += offset < 1 - kGoldenRatio ? kGoldenRatio : kGoldenRatio - 1;
     }
   }
 
-  // Calls visit(chunk) for each chunk. Threads get equal work, however unequal the entries.
+  // Calls visit(chunk) for each chunk.
   template <class Visit>
   void run(ParallelFor parallel_for, Visit visit) const {
     auto task = [&](i64 begin, i64 end) {
       const ExactFloatMode exact;
-      auto chunk =
-          std::partition_point(chunks.begin(), chunks.end(), [&](auto& c) { return c.middle < begin; });
-      for (; chunk != chunks.end() && chunk->middle < end; ++chunk) visit(*chunk);
+      for (const Chunk& chunk : chunks) {
+        const i64 at = std::min(i64(chunk.place * work_), work_ - 1);
+        if (at >= begin && at < end) visit(chunk);
+      }
     };
     // For tiny tensors, to move their entries and records between cores can cost several times their scan.
     const bool is_mostly_overhead = work_ < 2 * kChunkOverhead * i64(chunks.size());
@@ -151,6 +160,14 @@ void scale(Entries& entries, int place, double factor, ParallelFor parallel_for)
     const View& view = chunk.entry->view;
     edit(view, chunk.first, chunk.count, Writes::kAll,
          [&](u8* data, i64 bytes) { kernels[view.format].scale(data, bytes, factor); });
+  });
+}
+
+void copy(Entries& sources, const std::vector<u8*>& targets, ParallelFor parallel_for) {
+  Pass(sources, [](const Entry&) { return true; }).run(parallel_for, [&](const Chunk& chunk) {
+    const View& view = chunk.entry->view;
+    const i64 at = chunk.first * view.value_bytes();
+    memcpy(targets[sources.position_of(*chunk.entry)] + at, view.data + at, chunk.count * view.value_bytes());
   });
 }
 

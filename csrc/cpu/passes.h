@@ -17,6 +17,9 @@ void scan(Entries& entries, int place, bool detail, const std::optional<Fills>& 
 
 void scale(Entries& entries, int place, double factor, ParallelFor parallel_for);
 
+// Each source is one run of bytes, and has no memory in common with any target.
+void copy(Entries& sources, const std::vector<u8*>& targets, ParallelFor parallel_for);
+
 // In pairs, so that rounding errors grow with the logarithm of the count.
 Record merge_all(const Record* records, size_t count, bool detail);
 

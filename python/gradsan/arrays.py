@@ -38,7 +38,9 @@ class StandIn(NamedTuple):
 def collect(x: Any, write: bool = False) -> Batch:
     """One array, an iterable of arrays or of (name, array) pairs, or a mapping, as a Batch."""
     names = None
-    if type(x) is torch.Tensor or (type(x) is not list and _is_array(x)):
+    if type(x) is list:  # first, since asking for a Mapping takes as long as a small scan
+        items = x.copy()
+    elif type(x) is torch.Tensor or _is_array(x):
         items = [x]
     elif isinstance(x, torch.nn.Module):
         raise TypeError("got a Module; pass gradsan.grads(model) or model.state_dict()")
@@ -93,7 +95,8 @@ def dtensor_class() -> Any:
 
 def local_part(tensor: Any) -> Any:
     """This rank's shard of a DTensor, and any other tensor as it is."""
-    return tensor.to_local() if isinstance(tensor, dtensor_class()) else tensor
+    is_sharded = type(tensor) is not torch.Tensor and isinstance(tensor, dtensor_class())
+    return tensor.to_local() if is_sharded else tensor
 
 
 def _loaded_class(module: str, name: str) -> Any:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from gradsan import _native
+
 # Modules and class names, for checks that import nothing.
 PENDING_COLLECTIVE = "torch.distributed._functional_collectives", "AsyncCollectiveTensor"
 FAKE_TENSOR = "torch._subclasses.fake_tensor", "FakeTensor"
@@ -30,5 +32,7 @@ def negated_view(tensor: Tensor) -> Tensor:
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """In a few launches, where a loop would take one for each tensor."""
-    torch._foreach_copy_(targets, sources)
+    """In one pass or a few launches, where a loop would take one for each. The targets must lie apart."""
+    if not _native.cpu_copy(targets, sources):
+        with torch.no_grad():
+            torch._foreach_copy_(targets, sources)

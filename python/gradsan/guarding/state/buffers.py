@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable, Iterable, Sequence
 
-import torch
 from torch import Tensor, nn
 
 from gradsan import _native
@@ -173,9 +172,8 @@ class Buffers:
         if verdict.skipped or self.have_turned_bad(found):
             restored += self._judge(self.small, found, verdict)
         elif self.small:
-            with torch.no_grad():
-                for copies, lives in self._groups:
-                    copy_each(copies, lives)
+            for copies, lives in self._groups:
+                copy_each(copies, lives)
             if self._unusual:
                 self._save_unusual()
         if audit:

@@ -1,47 +1,57 @@
 """The gradients as they were after the last good backward pass of a step."""
 
+import operator
 import weakref
 
 import torch
 from torch import Tensor
 
+from gradsan import _native
 from gradsan.arrays import local_part
 from gradsan.compat.tensors import copy_each
-from gradsan.guarding.state.buffer_copy import form_of
 from gradsan.guarding.state.tensors import GuardedTensors
+
+_form = operator.attrgetter("shape", "dtype", "layout", "device")
 
 
 class GradientCopy:
     def __init__(self, tensors: GuardedTensors) -> None:
         self._tensors = tensors
         self._memory: dict[Tensor, Tensor] = {}  # by parameter; it serves one step after another
+        self._forms: list[object] | None = None  # of the copies, if like gradients can be written over them
+        self._groups: list[tuple[list[Tensor], list[int]]] = []  # by device and dtype, with their positions
         self._saved: set[Tensor] | None = None  # the parameters that had a gradient, once a pass was good
         self._last_saved: weakref.ref[Tensor | None] | None = None
         # A gradient that outlives its step was zeroed in place, and not set to None.
         self._of_last_step: dict[Tensor, weakref.ref[Tensor]] = {}
 
-    @torch.no_grad()
     def save(self) -> bool:
         """Returns whether there was any gradient."""
-        groups: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
-        memory, kept = {}, self._memory
-        for parameter in self._tensors.parameters:
-            if parameter.grad is None:
-                continue
-            gradient, copy = local_part(parameter.grad), kept.pop(parameter, None)
-            if copy is None or gradient.is_sparse or not _is_alike(gradient, copy):
-                del copy  # first, so that there is never a second one
-                memory[parameter] = gradient.clone()
-                continue
-            memory[parameter] = copy
-            copies, gradients = groups.setdefault((copy.device, copy.dtype), ([], []))
+        parameters = [parameter for parameter in self._tensors.parameters if parameter.grad is not None]
+        gradients = [local_part(parameter.grad) for parameter in parameters]
+        forms = list(map(_form, gradients))
+        if forms == self._forms and _native.holds([parameters], list(self._memory)):
+            for copies, positions in self._groups:
+                copy_each(copies, [gradients[position] for position in positions])
+        else:
+            self._save_anew(parameters, gradients)
+            self._forms = None if any(gradient.is_sparse for gradient in gradients) else forms
+        self._saved = set(self._memory)
+        in_place = (parameter.grad for parameter in parameters if _accumulates_in_place(parameter.grad))
+        self._last_saved = next(map(weakref.ref, in_place), None)
+        return bool(parameters)
+
+    @torch.no_grad()
+    def _save_anew(self, parameters: list[Tensor], gradients: list[Tensor]) -> None:
+        """Frees the old copies first, so that there is never a second one."""
+        self._memory, self._groups, self._forms, self._saved = {}, [], None, None
+        groups: dict[object, tuple[list[Tensor], list[int]]] = {}
+        for position, (parameter, gradient) in enumerate(zip(parameters, gradients, strict=True)):
+            self._memory[parameter] = copy = gradient.clone()
+            copies, positions = groups.setdefault((copy.device, copy.dtype), ([], []))
             copies.append(copy)
-            gradients.append(gradient)
-        for copies, gradients in groups.values():
-            copy_each(copies, gradients)
-        self._memory, self._saved = memory, set(memory)
-        self._last_saved = next((weakref.ref(p.grad) for p in memory if _accumulates_in_place(p.grad)), None)
-        return bool(memory)
+            positions.append(position)
+        self._groups = list(groups.values())
 
     def was_cleared(self) -> bool:
         """Whether the gradients were set to None since `save`, as `model.zero_grad()` does unseen."""
@@ -85,7 +95,3 @@ class GradientCopy:
 
 def _accumulates_in_place(gradient: Tensor | None) -> bool:
     return gradient is not None and not (gradient.is_sparse or gradient.requires_grad)
-
-
-def _is_alike(gradient: Tensor, copy: Tensor) -> bool:
-    return form_of(gradient) == form_of(copy) and gradient.device == copy.device
