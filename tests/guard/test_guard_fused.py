@@ -7,9 +7,16 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from training import NAN, assert_same_bits, backward, batch, both_ways, exact_norm, network, snapshot
 
 import gradsan
+from gradsan.guarding.fused import LEAST_CPU_BYTES
 
 KINDS = {"AdamW": {}, "Adam": {"amsgrad": True, "maximize": True}, "SGD": {"momentum": 0.9}, "Adagrad": {}}
 each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+@pytest.fixture(autouse=True)
+def small_gradients_are_handed_over_too(monkeypatch):
+    """As they are on a GPU."""
+    monkeypatch.setattr("gradsan.guarding.fused.LEAST_CPU_BYTES", 0)
 
 
 def fused(kind, parameters):
@@ -58,6 +65,27 @@ def test_a_clip_is_left_to_the_optimizer_and_ends_as_torchs_does(kind, wait):
     torch.testing.assert_close(list(model.parameters()), list(twin.parameters()))
 
 
+@both_ways
+@pytest.mark.parametrize(
+    ("dtype", "size", "is_handed_over"),
+    [
+        (torch.float32, LEAST_CPU_BYTES, True),
+        (torch.float32, 64, False),
+        (torch.bfloat16, LEAST_CPU_BYTES, False),
+    ],
+)
+def test_on_the_cpu_only_large_float32_gradients_are_handed_over(
+    dtype, size, is_handed_over, wait, monkeypatch
+):
+    monkeypatch.undo()
+    weight = nn.Parameter(torch.zeros(size // dtype.itemsize, dtype=dtype))
+    inner = fused("AdamW", [weight])
+    guard, divisors = gradsan.guard(inner, max_norm=1.0, wait=wait), divisors_of(inner)
+    steps(guard, [weight], 5.0, 5.0)
+    assert [divisor is not None for divisor in divisors] == [is_handed_over] * 2
+    assert exact_norm([weight]) == pytest.approx(1, rel=4e-3)
+
+
 def scaled_run(kind, dtype, device, scale, **options):
     model = network().to(device, dtype)
     optimizer = fused(kind, model.parameters())
@@ -78,6 +106,16 @@ def scaled_run(kind, dtype, device, scale, **options):
 def test_an_unclipped_step_under_a_scaler_is_the_bare_one_to_the_bit(kind, dtype, scale, wait):
     bare = scaled_run(kind, dtype, "cpu", scale)
     assert_same_bits(scaled_run(kind, dtype, "cpu", scale, max_norm=1e6, wait=wait), bare)
+
+
+@both_ways
+@pytest.mark.parametrize("scale", [1024.0, 1000.0])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_it_is_so_too_where_the_guard_prefers_to_unscale_by_itself(dtype, scale, wait, monkeypatch):
+    monkeypatch.undo()
+    *ours, divisors = scaled_run("AdamW", dtype, "cpu", scale, max_norm=1e6, wait=wait)
+    assert_same_bits(ours, list(scaled_run("AdamW", dtype, "cpu", scale)[:2]))
+    assert divisors == [None if scale == 1024 else 1000] * 4
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
