@@ -20,7 +20,7 @@ _compact = json.JSONEncoder(allow_nan=False, separators=(",", ":")).encode
 
 def to_plain(value: object, depth: int = 0) -> Any:
     """Copy `value` as strict JSON values. Any other object, a tensor above all, leaves only its type."""
-    if value is None or isinstance(value, bool):
+    if type(value) in _PLAIN:
         return value
     if isinstance(value, str):
         return str.__str__(value)  # a plain copy, also of a subclass such as an enum

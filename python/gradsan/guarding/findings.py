@@ -109,7 +109,10 @@ class Findings:
 
     def fetch(self) -> None:
         """Brings every number to the host, with one wait."""
-        if not self.terms and self.scaling is NO_SCALER and self.gradients.backend == "cpu":
+        is_on_host = self.scaling is NO_SCALER and self.gradients.backend == "cpu"
+        for term in self.terms.values():
+            is_on_host &= type(term.sum) is float
+        if is_on_host:
             return
         numbers = [number for term in self.terms.values() for number in term]
         read = read_together([self.gradients, self.buffers, *self.scaling[:3], *numbers])

@@ -47,7 +47,7 @@ class _Weakly(Sequence[Optimizer]):
         return int(self._optimizer() is not None)
 
     def __getitem__(self, index: Any) -> Any:
-        return list(self)[index]
+        return (() if (optimizer := self._optimizer()) is None else (optimizer,))[index]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (list(self),)

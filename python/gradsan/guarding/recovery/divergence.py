@@ -56,9 +56,12 @@ class Divergence(LossLevel):
         self._usual_spread, self._looks = 0.0, 0
         self._long_spread = math.inf
         self._is_starting = False
+        self._is_suspect: bool | None = None  # until someone asks, as rollback does several times a step
 
     def add(self, step: int, loss: float, rate: float | None) -> bool:
-        self._highest_rate = max(self._highest_rate, rate or 0)
+        self._is_suspect = None
+        if rate and rate > self._highest_rate:
+            self._highest_rate = rate
         if loss == loss:
             self._losses.append(loss)
         best, is_fresh = self.best, self.first is None
@@ -89,11 +92,12 @@ class Divergence(LossLevel):
     def forget_recent(self) -> None:
         super().forget_recent()
         self._losses.clear()
+        self._is_suspect = None
 
     def blame_rate(self) -> float:
         """Returns the factor by which to lower it."""
         factor = RISING_RATE_FACTOR if self.rate_has_risen() else RATE_FACTOR
-        self._has_broken, self._proven_rate = True, self._highest_rate
+        self._has_broken, self._proven_rate, self._is_suspect = True, self._highest_rate, None
         return factor
 
     def rate_has_risen(self) -> bool:
@@ -105,7 +109,9 @@ class Divergence(LossLevel):
         return statistics.median(islice(reversed(self._losses), before, before + steps))
 
     def is_suspect(self) -> bool:
-        return self._is_high(self._rises()[-1], SUSPECT_STEPS)
+        if self._is_suspect is None:
+            self._is_suspect = self._is_high(self._rises()[-1], SUSPECT_STEPS)
+        return self._is_suspect
 
     def may_be_decaying(self) -> bool:
         """Whether new states would push out the good ones before a slow rise is beyond doubt."""

@@ -1,7 +1,7 @@
 """Holds the learning rates below those at which a run broke, unseen by `param_groups` and the schedulers."""
 
-from collections.abc import Callable, Sequence
-from itertools import zip_longest
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, repeat, zip_longest
 from typing import Any
 
 from torch import Tensor
@@ -20,9 +20,8 @@ class RateLimits:
         """The rate of each group under its limit. One that lies on a GPU stays there."""
         return [_limited(group.get("lr"), limit) for group, limit in self._pairs()]
 
-    def _pairs(self) -> list[tuple[dict[str, Any], float | None]]:
-        groups = self._tensors.groups()
-        return list(zip_longest(groups, self.limits[: len(groups)]))
+    def _pairs(self) -> Iterator[tuple[dict[str, Any], float | None]]:
+        return zip(self._tensors.groups(), chain(self.limits, repeat(None)), strict=False)
 
     def first_scale(self) -> float:
         if not self.limits or self.limits[0] is None:
@@ -37,9 +36,10 @@ class RateLimits:
 
     @compiles_only_callees
     def run(self, update: Callable[[], object], learns_keys: bool) -> None:
-        limited = (
-            [(group, group["lr"], limit) for group, limit in self._pairs() if limit] if self.limits else []
-        )
+        if not (self.limits or learns_keys):
+            update()
+            return
+        limited = [(group, group["lr"], limit) for group, limit in self._pairs() if limit]
         before = [dict(group) for group in self._tensors.groups()] if learns_keys else []
         try:
             for group, rate, limit in limited:
@@ -49,10 +49,8 @@ class RateLimits:
             for group, rate, _ in limited:
                 group["lr"] = rate
         for group, old in zip(self._tensors.groups(), before, strict=False):
-            self.state_keys |= {key for key, value in group.items() if value is not old.get(key)} - {
-                "lr",
-                "params",
-            }
+            changed = {key for key, value in group.items() if value is not old.get(key)}
+            self.state_keys |= changed - {"lr", "params"}
 
 
 def _limited(rate: Any, limit: float | None) -> Any:

@@ -84,9 +84,11 @@ class KeptStates:
 
     def count_good_update(self) -> bool:
         """Returns whether that has shown a state good."""
+        is_proof = False
         for kept in self.kept:
             kept.good_updates += 1
-        return any(kept.good_updates == rules.PROOF_UPDATES for kept in self.kept)
+            is_proof |= kept.good_updates == rules.PROOF_UPDATES
+        return is_proof
 
     def take(
         self, findings: Findings, step: int, steps: int, keys: Collection[str], level: float | None = None
