@@ -28,7 +28,7 @@ def run(arguments: Sequence[str]) -> int:
     if not program:
         parser.error("give a script, or -m and a module")
     if "incident_dir" in options:  # the script may change its folder
-        options["incident_dir"] = os.path.abspath(options["incident_dir"])
+        options["incident_dir"] = os.path.abspath(os.path.expanduser(options["incident_dir"]))
     try:
         protection = protect(**options.pop("options", {}) | options)
     except (TypeError, ValueError) as error:
