@@ -1,11 +1,29 @@
 """Names and figures as text for a terminal."""
 
+import functools
 from collections.abc import Sequence
 
 
 def printable(text: object) -> str:
     """Spell out newlines, terminal escapes and the like, so that a name cannot pose as other output."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+
+
+def counted(number: int, noun: str) -> str:
+    """Such as "1 file" or "2,048 files"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def first_few(phrases: Sequence[str], most: int) -> str:
+    """Such as "a, b and 3 more"."""
+    listed, more = ", ".join(phrases[:most]), len(phrases) - most
+    return f"{listed} and {more:,} more" if more > 0 else listed
+
+
+@functools.cache  # a summary asks for each of thousands of tensors
+def dtype_name(dtype: object) -> str:
+    """Such as "float32"."""
+    return str(dtype).removeprefix("torch.")
 
 
 def cell(value: object) -> str:

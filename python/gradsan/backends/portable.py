@@ -13,6 +13,7 @@ from gradsan import _native
 from gradsan._native import Batch
 from gradsan.backends.base import Backend, Repair
 from gradsan.compat.tensors import negated_view
+from gradsan.text import dtype_name
 
 _PIECE_VALUES = 1 << 20  # bounds the temporaries, and keeps counts exact in float32
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -34,7 +35,7 @@ class PortableBackend(Backend):
                     owners.append((position, repeats))
                     records.append(_record(values, kinds, detail))
                     if repair is not None and repairable:
-                        _fill(piece, negated, kinds, fills[str(piece.dtype).removeprefix("torch.")])
+                        _fill(piece, negated, kinds, fills[dtype_name(piece.dtype)])
             rows = torch.stack(records).tolist() if records else []
 
         parts = []
@@ -99,7 +100,7 @@ def _record(values: torch.Tensor, kinds: Sequence[torch.Tensor], detail: bool) -
     bad = ~values.isfinite()
     zeroed = values.masked_fill(bad, 0)
     max_abs = zeroed.abs().amax()
-    plain, shift = _native.TIERS[str(values.dtype).removeprefix("torch.")]
+    plain, shift = _native.TIERS[dtype_name(values.dtype)]
     scale = torch.ones_like(max_abs).masked_fill(max_abs >= 2.0**plain, 2.0**-shift)
     scaled = zeroed * scale.masked_fill(max_abs < 2.0**-plain, 2.0**shift)
     numel = torch.full_like(max_abs, values.numel())

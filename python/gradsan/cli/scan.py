@@ -15,7 +15,7 @@ from gradsan.cli.entries import Counts, NotACheckpoint, count
 from gradsan.cli.folders import Listing, list_folder
 from gradsan.cli.readers import entries_in
 from gradsan.cli.suffixes import has_known_suffix, may_pass_over
-from gradsan.text import printable, table
+from gradsan.text import counted, printable, table
 
 _JSON_FIELDS = ("path", "tensors", "numel", "bad", "error")
 _PRINTED_PASSED_OVER = 20
@@ -52,7 +52,7 @@ def scan_paths(paths: Sequence[str], as_json: bool) -> int:
         _print(result)
     if len(results) > 1 or passed_over:
         more = f"; {len(passed_over):,} more passed over" if passed_over else ""
-        print(f"{_counted(len(results), 'file')}: {bad:,} with NaN or Inf, {unreadable:,} unreadable{more}")
+        print(f"{counted(len(results), 'file')}: {bad:,} with NaN or Inf, {unreadable:,} unreadable{more}")
     return status
 
 
@@ -115,18 +115,13 @@ def scan_file(path: Path, advance: Advance = lambda _: None) -> Findings:
         errors.append(_explain(error))
     advance(unread)
     if errors:
-        findings.error = errors[0] + (
-            f"; and {_counted(len(errors) - 1, 'more fault')}" if errors[1:] else ""
-        )
+        more = f"; and {counted(len(errors) - 1, 'more fault')}" if len(errors) > 1 else ""
+        findings.error = errors[0] + more
     return findings
 
 
 def _size(path: Path) -> int:
     return os.path.getsize(path) if os.path.isfile(path) else 0
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _explain(error: Exception) -> str:
@@ -150,12 +145,12 @@ def _print_passed_over(reasons: dict[Path, str]) -> None:
     for path in sorted(largest):
         print(printable(f"{path}: passed over: {reasons[path]}"))
     if len(reasons) > len(largest):
-        print(f"and {_counted(len(reasons) - len(largest), 'smaller file')} passed over, which --json lists")
+        print(f"and {counted(len(reasons) - len(largest), 'smaller file')} passed over, which --json lists")
 
 
 def _print(result: Findings) -> None:
     path = printable(result.path)
-    tensors = _counted(result.tensors, "tensor")
+    tensors = counted(result.tensors, "tensor")
     if result.bad:
         print(f"{path}: NaN or Inf in {len(result.bad):,} of {tensors}")
         rows = [list(tensor.values()) for tensor in result.bad]

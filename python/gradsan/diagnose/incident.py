@@ -15,7 +15,7 @@ from gradsan.diagnose.environment import environment
 from gradsan.diagnose.history import GRADIENT, WEIGHT, PastStep, TensorNorms, Yardstick
 from gradsan.diagnose.records import decode, encode, json_text, to_plain
 from gradsan.migrations import INCIDENT_VERSION, upgrade_incident
-from gradsan.text import cell, printable, table
+from gradsan.text import cell, first_few, printable, table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 FORMAT = "gradsan-incident"
 _PRINTED_ROWS = 10
 _PRINTED_GROWTHS = 5
+_PRINTED_NAMES = 4
 _TENSOR_NORMS = {"gradient_norms": GRADIENT, "weight_norms": WEIGHT}
 _SAVED_TENSORS = 100  # of each of those, which holds a file to a few hundred kB
 _MAX_FILE_BYTES = 64 * 10**6  # a tensor takes about 200 bytes, so this is room for some 300,000
@@ -199,8 +200,8 @@ class Incident:
         run = self.earlier_history + self.history
         faults = {f"rank {rank}": count for rank, count in enumerate(self.faults_by_rank) if count}
         return [
-            ("bad", _first_few(self.bad)),
-            ("from rank", _first_few(self.source_ranks)),
+            ("bad", first_few(list(map(printable, self.bad)), _PRINTED_NAMES)),
+            ("from rank", first_few(list(map(str, self.source_ranks)), _PRINTED_NAMES)),
             ("faults so far", _pairs(faults)),
             ("loss terms", _pairs({name: cell(value) for name, value in self.terms.items()})),
             ("notes", _pairs(self.notes)),
@@ -312,11 +313,6 @@ def _course(points: list[tuple[int, float | None]]) -> str:
     ends = {"lowest": min(known), "highest": max(known)}
     others = [f"{end} {cell(x)} at step {step:,}" for end, (x, step) in ends.items() if cell(x) != latest]
     return "; ".join([latest, *others])
-
-
-def _first_few(items: list[Any]) -> str:
-    more = f" and {len(items) - 4:,} more" if len(items) > 4 else ""
-    return ", ".join(map(printable, items[:4])) + more
 
 
 def _pairs(values: Mapping[str, object]) -> str:

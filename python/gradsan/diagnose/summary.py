@@ -5,14 +5,13 @@ import heapq
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from gradsan.diagnose.inventory import Tensors, readable, tensors_by_kind
 from gradsan.ops import scan
 from gradsan.stats import COLUMNS, Stats, read_together
-from gradsan.text import printable, table
+from gradsan.text import dtype_name, printable, table
 
 Row = dict[str, Any]
 
@@ -49,7 +48,7 @@ class _Scanned:
         columns = {
             "name": [self.names[position] for position in positions],
             "shape": [tuple(self._shapes[position]) for position in positions],
-            "dtype": [_dtype_name(self._dtypes[position]) for position in positions],
+            "dtype": [dtype_name(self._dtypes[position]) for position in positions],
             **{key: figures[key].long().tolist() for key in _COUNTS},
             **{key: figures[key].tolist() for key in (*_NORMS, *_OF_FINITE)},
         }
@@ -199,11 +198,6 @@ def _as_list(optimizer: Any) -> list[Any]:
     if not all(hasattr(one, "param_groups") for one in given):
         raise TypeError(f"expected an optimizer or a list of them, not {type(optimizer).__name__}")
     return list(given)
-
-
-@functools.cache
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _is_bad(row: Row) -> bool:

@@ -17,6 +17,7 @@ from gradsan.guarding.loss_terms import name_hash
 from gradsan.guarding.report.queue import ReportQueue
 from gradsan.ops import scale
 from gradsan.stats import Stats
+from gradsan.text import dtype_name
 
 PIECE_BYTES = 2**14  # for one block
 _LARGE_PIECE_BYTES = 2**19  # most steps visit these only to see that there is nothing to do
@@ -192,7 +193,7 @@ def _packed(numbers: Sequence[float], dtype: torch.dtype) -> bytes:
 
 
 def _pieces(live: Tensor, copy: Tensor, action: int, most_bytes: int) -> Iterator[bytes]:
-    piece, name = _native.Piece(), format_of(str(live.dtype).removeprefix("torch."))
+    piece, name = _native.Piece(), format_of(dtype_name(live.dtype))
     piece.action, piece.format = action, -1 if name is None else _native.FORMATS.index(name)
     for start in range(0, copy.nbytes, most_bytes):
         piece.live, piece.copy = live.data_ptr() + start, copy.data_ptr() + start

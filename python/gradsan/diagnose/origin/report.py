@@ -14,7 +14,7 @@ from gradsan.diagnose.origin.result import Origin, Phase
 from gradsan.diagnose.origin.sites import Site
 from gradsan.diagnose.origin.sources import Figures, Source
 from gradsan.diagnose.origin.tracer import Finding
-from gradsan.text import printable
+from gradsan.text import dtype_name, first_few, printable
 
 _MOST_INPUTS = 4
 
@@ -61,7 +61,7 @@ def describe_untraced(reached: list[str | None], diagnosis: Diagnosis) -> Origin
 
 def with_broken_state(origin: Origin, names: list[str]) -> Origin:
     note = (
-        f"The plain attribute {_first_and_more(names)} already holds NaN or Inf, and was made finite for "
+        f"The plain attribute {first_few(names, 1)} already holds NaN or Inf, and was made finite for "
         "these replays. Reset it if it is carried to the next step."
     )
     return dataclasses.replace(origin, _text="\n".join([str(origin), *_rows({"state": _wrapped(note)})]))
@@ -135,7 +135,7 @@ def _line(line: Line | None) -> list[str]:
 
 def _figures(figures: Figures) -> str:
     stats = figures.stats
-    parts = [f"{str(figures.dtype).removeprefix('torch.')}{list(figures.shape)}"]
+    parts = [f"{dtype_name(figures.dtype)}{list(figures.shape)}"]
     if stats.numel > stats.nonfinite and stats.min is not None:
         parts.append(
             f"all {stats.min:.4g}" if stats.min == stats.max else f"{stats.min:.4g} to {stats.max:.4g}"
@@ -145,13 +145,9 @@ def _figures(figures: Figures) -> str:
     return ", ".join(parts + [f"{count:,} {kind}" for kind, count in counts.items() if count])
 
 
-def _first_and_more(names: list[str]) -> str:
-    return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")
-
-
 def _reached(names: list[str | None]) -> str:
     gradients = [name or "a tensor outside the model" for name in names if name is not None]
     if not gradients:
         return "the loss"
-    text = f"the gradient of {_first_and_more(gradients)}"
+    text = f"the gradient of {first_few(gradients, 1)}"
     return f"the loss, and {text}" if None in names else f"{text}; the loss is finite"

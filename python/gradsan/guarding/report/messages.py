@@ -7,17 +7,19 @@ from gradsan import _native
 from gradsan.diagnose.incident import TensorFigures
 from gradsan.guarding.findings import Findings
 from gradsan.guarding.loss_terms import Term, nonfinite
-from gradsan.text import printable
+from gradsan.text import counted, first_few, printable
 
 _NAMED_TENSORS = 3
 _NAMED_TERMS = 8
 _NAMED_RANKS = 4
+_NAMED_MICRO_BATCHES = 8
+_NAMED_RATES = 8
 _TRACE = "gradsan.find_origin can name the operation that is at fault."
 
 
 def _tensors(phrases: Sequence[str]) -> str:
     more = len(phrases) - _NAMED_TENSORS
-    rest = f" and {more:,} more tensor{'s' * (more > 1)}" if more > 0 else ""
+    rest = f" and {counted(more, 'more tensor')}" if more > 0 else ""
     return ", ".join(phrases[:_NAMED_TENSORS]) + rest
 
 
@@ -50,26 +52,30 @@ def _spike(verdict: _native.Verdict, gradients: Sequence[TensorFigures]) -> str:
 def _terms(terms: Mapping[str, Term]) -> list[str]:
     def phrase(name: str) -> str:
         kind = "NaN" if math.isnan(terms[name].sum) else "Inf"
-        return f'loss term "{printable(name)}" was {kind}' + " in some of its values" * math.isfinite(
-            terms[name].mean
-        )
+        extent = " in some of its values" if math.isfinite(terms[name].mean) else ""
+        return f'loss term "{printable(name)}" was {kind}{extent}'
 
     names = nonfinite(terms)
-    more = len(names) - _NAMED_TERMS
-    return [*map(phrase, names[:_NAMED_TERMS]), *[f"so were {more:,} more terms"] * (more > 0)]
+    phrases = list(map(phrase, names[:_NAMED_TERMS]))
+    if (more := len(names) - _NAMED_TERMS) > 0:
+        phrases.append(f"so were {more:,} more terms")
+    return phrases
 
 
 def buffers_held(buffers: Sequence[TensorFigures]) -> str:
-    bad = [buffer for buffer in buffers if buffer.nonfinite]
-    grown = [f"{printable(b.name)} ({b.max_abs:.3g})" for b in buffers if not b.nonfinite]
-    parts = [f"the buffers held {bad_values(bad)}"] if bad else []
-    return "; ".join(parts + [f"buffers grew a thousandfold: {_tensors(grown)}"] * bool(grown))
+    parts = []
+    if bad := [buffer for buffer in buffers if buffer.nonfinite]:
+        parts.append(f"the buffers held {bad_values(bad)}")
+    if grown := [f"{printable(b.name)} ({b.max_abs:.3g})" for b in buffers if not b.nonfinite]:
+        parts.append(f"buffers grew a thousandfold: {_tensors(grown)}")
+    return "; ".join(parts)
 
 
 def causes(findings: Findings, gradients: Sequence[TensorFigures]) -> str:
     """All that was wrong in one step."""
     verdict = findings.verdict
-    parts = ["the caller's code failed"] * (verdict.reason == "caller") + _terms(findings.terms)
+    parts = ["the caller's code failed"] if verdict.reason == "caller" else []
+    parts += _terms(findings.terms)
     if verdict.reason == "spike":
         parts.append(_spike(verdict, gradients))
     if bad := [tensor for tensor in gradients if tensor.nonfinite]:
@@ -89,10 +95,9 @@ def causes(findings: Findings, gradients: Sequence[TensorFigures]) -> str:
 
 
 def dropped(findings: Findings, why: str) -> str:
-    """Such as "micro-batch 3 (batch=18) of 8 was taken back: ...". `why` is of the first one."""
-    listed = [f"{number}{notes(each.notes)}" for number, each in findings.dropped[:_NAMED_TERMS]]
-    more = len(findings.dropped) - len(listed)
-    numbers = ", ".join(listed) + f" and {more:,} more" * (more > 0)
+    """Such as "micro-batch 3 (batch=18) of 8 was taken back: ...". `why` describes the first one."""
+    listed = [f"{number}{notes(each.notes)}" for number, each in findings.dropped]
+    numbers = first_few(listed, _NAMED_MICRO_BATCHES)
     if len(findings.dropped) == 1:
         return f"micro-batch {numbers} of {findings.passes} was taken back: {why}"
     return f"micro-batches {numbers} of {findings.passes} were taken back. In the first, {why}"
@@ -102,22 +107,30 @@ def first_seen(ranks: Sequence[int], faults: Sequence[int]) -> str:
     """Such as "First seen on rank 3 (2 faults so far). ", or nothing."""
     if not ranks:
         return ""
-    counts = [(rank, faults[rank]) for rank in ranks[:_NAMED_RANKS]]
-    named = ", ".join(f"rank {rank} ({n:,} fault{'s' * (n != 1)} so far)" for rank, n in counts)
-    more = len(ranks) - _NAMED_RANKS
-    return f"First seen on {named}" + f" and {more:,} more" * (more > 0) + ". "
+    named = [f"rank {rank} ({counted(faults[rank], 'fault')} so far)" for rank in ranks]
+    return f"First seen on {first_few(named, _NAMED_RANKS)}. "
 
 
 def outcome(findings: Findings) -> str:
-    verdict, restored = findings.verdict, bool(findings.restored)
-    if not verdict.skipped:
-        others = " with the others" * bool(findings.dropped)
-        done = ["Bad gradient values were replaced with 0."] * bool(verdict.repaired)
-        done += [f"The spike limit rose {verdict.rise:,.0f}-fold, to {verdict.skip_norm:.3g}."] * bool(
-            verdict.rise
-        )
-        return " ".join([*done, *["Those buffers were restored."] * restored, f"The step was taken{others}."])
-    done = ["Weights are unchanged" + (", and buffers restored." if restored else ".")]
+    """What the guard did about a step's faults."""
+    return " ".join(_after_skip(findings) if findings.verdict.skipped else _after_update(findings))
+
+
+def _after_update(findings: Findings) -> list[str]:
+    verdict, done = findings.verdict, []
+    if verdict.repaired:
+        done.append("Bad gradient values were replaced with 0.")
+    if verdict.rise:
+        done.append(f"The spike limit rose {verdict.rise:,.0f}-fold, to {verdict.skip_norm:.3g}.")
+    if findings.restored:
+        done.append("Those buffers were restored.")
+    done.append("The step was taken with the others." if findings.dropped else "The step was taken.")
+    return done
+
+
+def _after_skip(findings: Findings) -> list[str]:
+    verdict = findings.verdict
+    done = ["Weights are unchanged, and buffers restored." if findings.restored else "Weights are unchanged."]
     if verdict.keeps_scale and verdict.reason == "overflow":
         done.append(
             f"The loss scale stays at {verdict.loss_scale:g}: it is low enough, so suspect the batch."
@@ -132,7 +145,7 @@ def outcome(findings: Findings) -> str:
             f"Frozen weights have held {bad_values(findings.packed)} since they were wrapped or loaded. "
             "That is harmless only if they are packed, as 4-bit weights are."
         )
-    return " ".join(done)
+    return done
 
 
 def why_stopped(verdict: _native.Verdict, patience: int | None) -> tuple[str, str]:
@@ -145,7 +158,7 @@ def why_stopped(verdict: _native.Verdict, patience: int | None) -> tuple[str, st
         advice = "Lowering the loss scale did not help, so the forward pass is likely at fault."
         return f"{_native.MAX_OVERFLOWS} GradScaler overflows in a row", f"{advice} {_TRACE}"
     if verdict.stop == "patience":
-        return f"{patience} bad step{'s' * (patience != 1)} in a row", advice
+        return f"{counted(patience or 0, 'bad step')} in a row", advice
     if verdict.stop == "majority":
         return f"over half of the last {10 * (patience or 0)} steps were bad", advice
     if verdict.stop == "buffer":
@@ -181,7 +194,7 @@ def rate_now(limits: Sequence[float | None], lowered: bool) -> str:
     held = [f"{limit:.3g}" for limit in limits if limit is not None]
     if not (lowered and held):
         return "The learning rate stays as it was."
-    return f"The learning rate is now held to at most {', '.join(held[:_NAMED_TERMS])}."
+    return f"The learning rate is now held to at most {', '.join(held[:_NAMED_RATES])}."
 
 
 def gave_up(rollbacks: int, step: int) -> str:
