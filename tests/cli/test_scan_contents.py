@@ -17,7 +17,8 @@ from checkpoints import INF, NAN, SPOILED, bad_names, save, tensors
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gradsan.cli import entries, main, pickled
+from gradsan.backends import portable
+from gradsan.cli import main, pickled
 
 BYTE_FORMATS = ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"]
 
@@ -40,7 +41,7 @@ def write_safetensors(*described):
 @pytest.mark.parametrize("name", ["model.safetensors", "model.pt"])
 @pytest.mark.parametrize("dtype", BYTE_FORMATS)
 def test_every_byte_of_an_8_bit_format_is_counted_as_ml_dtypes_reads_it(scan, monkeypatch, name, dtype):
-    monkeypatch.setattr(entries, "_PIECE_VALUES", 1000)
+    monkeypatch.setattr(portable, "_PIECE_VALUES", 1000)
     # Each byte comes another number of times, so that no two can be mistaken.
     codes = numpy.repeat(numpy.arange(256, dtype="u1"), numpy.arange(1, 257)).reshape(257, 128)
     tensor = torch.from_numpy(codes).view(getattr(torch, dtype))

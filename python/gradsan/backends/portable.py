@@ -75,6 +75,7 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Views of bounded size that cover the tensor, whatever its strides."""
     if tensor.numel() > _PIECE_VALUES:
         outermost = max((a for a in range(tensor.ndim) if tensor.shape[a] > 1), key=tensor.stride)
         for half in tensor.chunk(2, outermost):

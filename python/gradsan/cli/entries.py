@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradsan.backends.portable import pieces
 from gradsan.ops import scan
 
 # Each array's name and pieces. An array that cannot be read raises from its pieces, and so hides no other.
 Entries = Iterator[tuple[str, Iterable[Any]]]
 
-_PIECE_VALUES = 2**20
 # Formats that the kernels lack. None has Inf, and each has one NaN; the 4-bit and 6-bit ones have neither.
 _NAN_BYTES = {torch.float8_e4m3fnuz: 0x80, torch.float8_e5m2fnuz: 0x80, torch.float8_e8m0fnu: 0xFF}
 
@@ -25,7 +25,7 @@ class UnknownFormat(NotACheckpoint):
 
 
 class Counts(NamedTuple):
-    """Of floating-point values. It is also the piece that stands for values that need no reading."""
+    """Counts of floating-point values. A reader gives one in place of values that cannot be non-finite."""
 
     numel: int = 0
     nan: int = 0
@@ -45,20 +45,10 @@ def count(name: str, piece: Any) -> Counts:
         if piece.dtype == torch.float4_e2m1fn_x2:
             return Counts(2 * piece.numel())
         if piece.dtype in _NAN_BYTES:
-            matches = (part == _NAN_BYTES[piece.dtype] for part in _split(piece.view(torch.uint8)))
+            matches = (part == _NAN_BYTES[piece.dtype] for part in pieces(piece.view(torch.uint8)))
             return Counts(piece.numel(), sum(int(match.count_nonzero()) for match in matches))
     stats = scan({name: piece})
     return Counts(stats.numel, stats.nan, stats.posinf, stats.neginf)
-
-
-def _split(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Views of bounded size, whatever the strides."""
-    if tensor.numel() <= _PIECE_VALUES:
-        yield tensor
-        return
-    outermost = max(range(tensor.ndim), key=lambda dim: (tensor.shape[dim] > 1, tensor.stride(dim)))
-    for half in tensor.chunk(2, outermost):
-        yield from _split(half)
 
 
 def flat_tensor(view: memoryview, dtype: torch.dtype) -> torch.Tensor:
