@@ -3,7 +3,7 @@
 import json
 import os
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from datetime import datetime, timezone
 from pathlib import Path
@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from gradsan.diagnose.environment import environment
-from gradsan.diagnose.history import GRADIENT, WEIGHT, PastStep, TensorNorms, Yardstick
+from gradsan.diagnose.history import GRADIENT, WEIGHT, PastStep, TensorNorms
+from gradsan.diagnose.incident_text import describe
 from gradsan.diagnose.records import decode, encode, json_text, to_plain
 from gradsan.migrations import INCIDENT_VERSION, upgrade_incident
-from gradsan.text import cell, first_few, printable, table
+from gradsan.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,11 +24,8 @@ if TYPE_CHECKING:
     from gradsan.stats import Stats
 
 FORMAT = "gradsan-incident"
-_PRINTED_ROWS = 10
-_PRINTED_GROWTHS = 5
-_PRINTED_NAMES = 4
 _TENSOR_NORMS = {"gradient_norms": GRADIENT, "weight_norms": WEIGHT}
-_SAVED_TENSORS = 100  # of each of those, which holds a file to a few hundred kB
+_SAVED_TENSORS = 100  # in each table of norms over time, which holds a file to a few hundred kB
 _MAX_FILE_BYTES = 64 * 10**6  # a tensor takes about 200 bytes, so this is room for some 300,000
 
 
@@ -172,51 +170,14 @@ class Incident:
     @property
     def headline(self) -> str:
         """The step, the action and the reason in one line, such as "step 326 stopped: loss"."""
-        return printable(f"step {self.step}{self._of_guard} {self.action}: {self.reason}")
-
-    @property
-    def _of_guard(self) -> str:
-        return "" if self.name is None else f" of {self.name}"
+        of_guard = "" if self.name is None else f" of {self.name}"
+        return printable(f"step {self.step}{of_guard} {self.action}: {self.reason}")
 
     def __repr__(self) -> str:
         return f"<Incident: {self.headline}>"
 
     def __str__(self) -> str:
-        offenders = [tensor for tensor in self.gradients if tensor.nonfinite]
-        largest = sorted(self.gradients, key=lambda tensor: tensor.norm, reverse=True)
-        sections = [
-            [f"Incident at {self.headline}", *map(printable, self.message.splitlines())],
-            _tensor_table("broken tensor", self.broken),
-            _tensor_table("bad gradient", offenders) or _tensor_table("largest gradient", largest),
-            _growth_table(self.weight_norms, WEIGHT),
-            _growth_table(self.gradient_norms, GRADIENT),
-            [f"{label:<15}{text}" for label, text in self._facts() if text],
-        ]
-        return "\n\n".join("\n".join(lines) for lines in sections if lines)
-
-    def _facts(self) -> list[tuple[str, str]]:
-        recent = [cell(past.norm) + " (skipped)" * past.skipped for past in self.history[-8:]]
-        limits = self.history[-1] if self.history else PastStep(self.step, 0.0)
-        run = self.earlier_history + self.history
-        faults = {f"rank {rank}": count for rank, count in enumerate(self.faults_by_rank) if count}
-        return [
-            ("bad", first_few(list(map(printable, self.bad)), _PRINTED_NAMES)),
-            ("from rank", first_few(list(map(str, self.source_ranks)), _PRINTED_NAMES)),
-            ("faults so far", _pairs(faults)),
-            ("loss terms", _pairs({name: cell(value) for name, value in self.terms.items()})),
-            ("notes", _pairs(self.notes)),
-            ("norm", "" if self.norm is None else cell(self.norm)),
-            ("clip above", "" if limits.max_norm is None else cell(limits.max_norm)),
-            ("skip above", "" if limits.skip_norm is None else cell(limits.skip_norm)),
-            ("recent norms", ", ".join(recent)),
-            ("learning rate", _course([(past.step, past.lr) for past in run])),
-            ("loss scale", _course([(past.step, past.loss_scale) for past in run])),
-            ("counts", _pairs(self.counts)),
-            ("guard", _pairs(self.options)),
-            *(("optimizer", _pairs(group)) for group in self.optimizer[:_PRINTED_ROWS]),
-            ("recorded", printable(self.time) + ("" if self.rank is None else f" on rank {self.rank}")),
-            ("environment", _pairs(self.environment)),
-        ]
+        return describe(self)
 
 
 def optimizer_settings(optimizers: Iterable[torch.optim.Optimizer]) -> list[dict[str, Any]]:
@@ -276,44 +237,3 @@ def _write_atomically(path: Path, text: str) -> None:
     finally:
         if draft.exists():
             draft.unlink()
-
-
-def _tensor_table(title: str, tensors: list[TensorFigures]) -> list[str]:
-    if not tensors:
-        return []
-    rows = [(t.name, t.numel, t.nan, t.posinf, t.neginf, t.norm, t.max_abs) for t in tensors[:_PRINTED_ROWS]]
-    lines = table((title, "values", "NaN", "+Inf", "-Inf", "norm", "max abs"), rows)
-    if len(tensors) > len(rows):
-        lines.append(f"and {len(tensors) - len(rows):,} more")
-    return lines
-
-
-def _growth_table(norms: TensorNorms, yardstick: Yardstick) -> list[str]:
-    if not (grown := norms.grown(yardstick)):
-        return []
-    kind, _, least = yardstick
-    part = "" if norms.shard_of_rank is None else f" (the part on rank {norms.shard_of_rank})"
-    header = (f"{kind} that grew most{part}", "usual norm", "latest", f"over {least:g}x since step")
-    lines = table(header, grown[:_PRINTED_GROWTHS])
-    if len(grown) > _PRINTED_GROWTHS:
-        first = min(grown, key=lambda growth: growth.since)
-        lines.append(
-            f"and {len(grown) - _PRINTED_GROWTHS:,} more; "
-            f"the first of all was {printable(first.name)}, at step {first.since:,}"
-        )
-    return lines
-
-
-def _course(points: list[tuple[int, float | None]]) -> str:
-    """The latest value, and the lowest and highest before it where those differ."""
-    known = [(value, step) for step, value in points if value is not None]
-    if not known:
-        return ""
-    latest = cell(known[-1][0])
-    ends = {"lowest": min(known), "highest": max(known)}
-    others = [f"{end} {cell(x)} at step {step:,}" for end, (x, step) in ends.items() if cell(x) != latest]
-    return "; ".join([latest, *others])
-
-
-def _pairs(values: Mapping[str, object]) -> str:
-    return printable(", ".join(f"{key}={value}" for key, value in values.items()))
