@@ -24,8 +24,8 @@ Advance = Callable[[int], object]  # is told each number of bytes that were read
 
 
 @dataclass
-class Findings:
-    """Of one file. It may be readable in part, and then has both counts and an error."""
+class FileResult:
+    """A file that is readable in part has both counts and an error."""
 
     path: str
     tensors: int = 0  # those with floating-point values
@@ -56,41 +56,42 @@ def scan_paths(paths: Sequence[str], as_json: bool) -> int:
     return status
 
 
-def _scan_all(paths: list[Path]) -> tuple[list[Findings], dict[Path, str]]:
-    """The findings in the order of `paths`, and the reason for each file that was passed over."""
+def _scan_all(paths: list[Path]) -> tuple[list[FileResult], dict[Path, str]]:
+    """The results in the order of `paths`, and the reason for each file that was passed over."""
     listings = {path: list_folder(path) if os.path.isdir(path) else Listing([path]) for path in paths}
     files = [file for listing in listings.values() for file in listing.files]
     real_paths = {file: os.path.realpath(file) for file in files}
 
-    # A file is read once, under the name that says most. The hub cache has a hash for a name, and a link.
-    def telling(file: Path) -> tuple[bool, ...]:
+    # A file with several names is read once, under the most helpful: the one that was given, or one with a
+    # known suffix, or a link. In the hub cache, the file itself is named after its hash.
+    def helpfulness(file: Path) -> tuple[bool, ...]:
         return file in listings, has_known_suffix(file.name), os.path.islink(file)
 
     chosen: dict[str, Path] = {}
-    for file in sorted(files, key=telling, reverse=True):
+    for file in sorted(files, key=helpfulness, reverse=True):
         chosen.setdefault(real_paths[file], file)
     with _progress_bar(sum(map(_size, chosen.values()))) as advance:
         scanned = {real_path: scan_file(file, advance) for real_path, file in chosen.items()}
 
-    results: dict[str, Findings] = {}
+    results: dict[str, FileResult] = {}
     passed_over: dict[Path, str] = {}
     for path, listing in listings.items():
-        found = [Findings(str(where), error=_explain(fault)) for where, fault in listing.faults.items()]
+        found = [FileResult(str(where), error=_explain(fault)) for where, fault in listing.faults.items()]
         passed_over |= listing.passed_over
         for file in listing.files:
-            findings = scanned[real_paths[file]]
-            passed_over |= findings.passed_over
-            if findings.is_checkpoint or Path(findings.path) in listings:
-                found.append(findings)
+            result = scanned[real_paths[file]]
+            passed_over |= result.passed_over
+            if result.is_checkpoint or Path(result.path) in listings:
+                found.append(result)
             else:
-                passed_over[Path(findings.path)] = str(findings.error)
-        for findings in found or [Findings(str(path), error="the folder holds no checkpoint")]:
-            results[findings.path] = findings
+                passed_over[Path(result.path)] = str(result.error)
+        for result in found or [FileResult(str(path), error="the folder holds no checkpoint")]:
+            results[result.path] = result
     return list(results.values()), passed_over
 
 
-def scan_file(path: Path, advance: Advance = lambda _: None) -> Findings:
-    findings, errors, unread = Findings(str(path)), [], _size(path)
+def scan_file(path: Path, advance: Advance = lambda _: None) -> FileResult:
+    result, errors, unread = FileResult(str(path)), [], _size(path)
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise ValueError("it is not a regular file")
@@ -102,22 +103,22 @@ def scan_file(path: Path, advance: Advance = lambda _: None) -> Findings:
                     advance(size := min(getattr(piece, "nbytes", 0), unread))
                     unread -= size
             except NotACheckpoint as refusal:
-                findings.passed_over[Path(f"{path}/{name}")] = str(refusal)
+                result.passed_over[Path(f"{path}/{name}")] = str(refusal)
             except Exception as error:  # one odd tensor must not hide the others
                 cause = _explain(error)
                 errors.append(cause if cause.startswith("entry ") else f"entry {name!r}: {cause}")
-            findings.tensors += counts.numel > 0
-            findings.numel += counts.numel
+            result.tensors += counts.numel > 0
+            result.numel += counts.numel
             if counts.nan or counts.posinf or counts.neginf:
-                findings.bad.append({"name": name, **counts._asdict()})
+                result.bad.append({"name": name, **counts._asdict()})
     except Exception as error:  # each format has its own ways to fail on a damaged file
-        findings.is_checkpoint = bool(findings.tensors or errors) or not may_pass_over(path.name, error)
+        result.is_checkpoint = bool(result.tensors or errors) or not may_pass_over(path.name, error)
         errors.append(_explain(error))
     advance(unread)
     if errors:
         more = f"; and {counted(len(errors) - 1, 'more fault')}" if len(errors) > 1 else ""
-        findings.error = errors[0] + more
-    return findings
+        result.error = errors[0] + more
+    return result
 
 
 def _size(path: Path) -> int:
@@ -148,7 +149,7 @@ def _print_passed_over(reasons: dict[Path, str]) -> None:
         print(f"and {counted(len(reasons) - len(largest), 'smaller file')} passed over, which --json lists")
 
 
-def _print(result: Findings) -> None:
+def _print(result: FileResult) -> None:
     path = printable(result.path)
     tensors = counted(result.tensors, "tensor")
     if result.bad:
