@@ -16,7 +16,16 @@ from gradsan.stats import Stats
 _MOST_TENSORS = 32  # broken weights or buffers that one rank tells of
 
 
-def pool_terms(team: Team, own: Mapping[str, Term]) -> dict[str, Term]:
+def pool_refusals_and_terms(team: Team, findings: Findings, consensus: _native.Consensus) -> None:
+    """Gathers what the all-reduce of the votes has no room for: a rank's error, and the terms by name."""
+    if consensus.failed:
+        for rank, refusal in team.gather(findings.refusal and str(findings.refusal)).items():
+            raise findings.refusal or ValueError(f"rank {rank} cannot take this step: {refusal}")
+    if consensus.hangs_on_terms:
+        findings.own_terms, findings.terms = findings.terms, _pool_terms(team, findings.terms)
+
+
+def _pool_terms(team: Team, own: Mapping[str, Term]) -> dict[str, Term]:
     """Each term over all the ranks that were given it."""
     terms: dict[str, Term] = {}
     for theirs in team.gather(dict(own) or None).values():

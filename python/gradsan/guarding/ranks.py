@@ -23,7 +23,7 @@ from gradsan.distributed.topology import Topology
 from gradsan.guarding.findings import NOTHING, Blame, Damage, Findings
 from gradsan.guarding.loss_terms import name_hash
 from gradsan.guarding.options import Options
-from gradsan.guarding.pooling import pool_evidence, pool_terms
+from gradsan.guarding.pooling import pool_evidence, pool_refusals_and_terms
 from gradsan.guarding.report import messages
 from gradsan.guarding.report.log import GuardLog
 from gradsan.guarding.state.tensors import GuardedTensors
@@ -44,13 +44,15 @@ class Ranks:
         self._rank = 0
         self.is_idle = False  # whether this rank has run out of data, under Join
         self._any_unaveraged: bool | None = None  # None until the ranks have compared their parameters
-        self._watches = self._has_watched = False  # in this step, and in any
+        self._watches = self._has_watched = False  # whether `watch` was called in this step, and ever
         self._passes: Passes = []
-        self._untold: Damage | None = None  # found after an update, for the next all-reduce to carry
-        self._faults: Counter[int] = Counter()
+        self._untold: Damage | None = None  # broken weights that the next all-reduce must carry to the others
+        self._faults: Counter[int] = Counter()  # by rank
+        # The first parameter's gradient at the last step, and its version. A backward pass changes one.
         self._last_gradient: tuple[weakref.ref[Tensor], int] | None = None
 
     def survey(self, may_communicate: bool = True) -> None:
+        """Finds out anew how the ranks share the model."""
         tensors, topology = self._tensors, None
         if has_ranks():
             self._rank = dist.get_rank()  # a last report may come after the process group has ended
@@ -66,9 +68,9 @@ class Ranks:
         """What to read this rank's gradients from."""
         if self.topology is None:
             return self._tensors.parameters
-        return (
-            [Shard(None)] * len(self._tensors.parameters) if self.is_idle else self.topology.sharding.shards()
-        )
+        if self.is_idle:
+            return [Shard(None)] * len(self._tensors.parameters)
+        return self.topology.sharding.shards()
 
     def has_copies(self) -> bool:
         """Whether other ranks hold some of the very values that this one does."""
@@ -100,20 +102,23 @@ class Ranks:
     def _why_agree(self, topology: Topology) -> str | None:
         if topology.difference:
             return topology.difference
-        if self._options.rollback and topology.team.size > 1:
-            return "rollback=True"
+        if reason := self._why_wait(topology):
+            return reason
         if topology.has_unaveraged or self._any_unaveraged:
             return "DDP does not average every gradient"
-        if any(ddp in rank_hooks for ddp in topology.ddps):
-            return "name_ranks is in use"
         if self.join.holds_guard():
             return "the guard is in a Join"
-        if self._has_watched and topology.team.size > 1:
-            return (
-                "watch() was called"
-                if self._watches or not self.join.leaves_guard_out(topology.ddps)
-                else None
-            )
+        has_watched = self._has_watched and topology.team.size > 1
+        if has_watched and (self._watches or not self.join.leaves_guard_out(topology.ddps)):
+            return "watch() was called"
+        return None
+
+    def _why_wait(self, topology: Topology) -> str | None:
+        """The feature in use, if any, for which the ranks must agree on a step before they take the next."""
+        if self._options.rollback and topology.team.size > 1:
+            return "rollback=True is given"
+        if any(ddp in rank_hooks for ddp in topology.ddps):
+            return "name_ranks is in use"
         return None
 
     def _must_agree(self, topology: Topology) -> bool:
@@ -128,12 +133,8 @@ class Ranks:
         return reason is not None
 
     def _refuse_not_waiting(self) -> None:
-        if self._options.wait or (topology := self.topology) is None:
-            return
-        if self._options.rollback and topology.team.size > 1:
-            raise ValueError(f"rollback=True is given, {_NEEDS_WAITING}")
-        if any(ddp in rank_hooks for ddp in topology.ddps):
-            raise ValueError(f"name_ranks is in use, {_NEEDS_WAITING}")
+        if not self._options.wait and self.topology and (reason := self._why_wait(self.topology)):
+            raise ValueError(f"{reason}, {_NEEDS_WAITING}")
 
     def prepare_to_join(self) -> None:
         self.survey()
@@ -145,14 +146,17 @@ class Ranks:
 
     @never_compiled
     def is_making_state(self) -> bool:
-        """Only ranks without state take that step, such as those whose shards are all frozen."""
+        """Whether this is the dummy step by which torch.distributed.checkpoint fills an empty optimizer.
+
+        It must make no collective: only ranks without state take it, such as those whose shards are frozen.
+        """
         optimizers = self._tensors.optimizers
         return not all(optimizer.state for optimizer in optimizers) and is_making_state(optimizers)
 
     # One step
 
     def must_vote(self) -> bool:
-        """Whichever judge has the step asks this, once."""
+        """Whether this step needs the all-reduce. Ask once a step: it uses up the hook's scans."""
         if (topology := self.topology) is None:
             return False
         self._passes = take_passes(topology.ddps)
@@ -179,20 +183,20 @@ class Ranks:
             summed = ballot.tolist()
         findings.consensus = consensus = _native.count_votes(totals, summed, team.size)
         if consensus.all_wait:
-            _follow_up(topology, findings, consensus)
+            pool_refusals_and_terms(topology.team, findings, consensus)
             for term in findings.terms.values() if consensus.hangs_on_terms else ():
                 totals.add_term(*term)
 
     def highest(self, number: float) -> float:
-        """A collective."""
+        """The highest of the ranks' numbers. A collective."""
         return number if self.topology is None else self.topology.team.max([number])[0]
 
     def on_any(self, holds: bool) -> bool:
-        """A collective."""
+        """Whether it holds on any rank. A collective."""
         return self.highest(holds) > 0
 
     def share_failure(self, error: Exception) -> None:
-        """This rank cannot get as far as `agree`, where the others are waiting for it."""
+        """Sends the others an error that keeps this rank from `agree`, where they are waiting for it."""
         topology = self.topology
         if topology is not None and self._options.wait and self._must_agree(topology):
             totals = _native.totals_of(NOTHING._ledger(), False, 1.0)
@@ -218,18 +222,17 @@ class Ranks:
         if not self.are_gradients_reduced():
             return False
         gradient, last = self._first_gradient(), self._last_gradient
-        if gradient is None or (
-            last is not None and last[0]() is gradient and last[1] == version_of(gradient)
-        ):
+        is_of_last_step = last is not None and last[0]() is gradient and last[1] == version_of(gradient)
+        if gradient is None or is_of_last_step:
             return False
         found = measure(collect_grads(self.shards()))
         return found.norm > 0 or not found.finite
 
     def _first_gradient(self) -> Tensor | None:
-        """A backward pass comes to it last."""
+        """That of the first trained parameter, which a backward pass reaches last."""
         return next((p.grad for p in self._tensors.parameters if p.requires_grad and p.numel()), None)
 
-    # One backward pass of a step
+    # One backward pass of a step, for accumulate()
 
     def refuse_joined(self, call: str) -> None:
         if self.topology and (self.join.holds_guard() or self.join.leaves_guard_out(self.topology.ddps)):
@@ -265,7 +268,7 @@ class Ranks:
             return
         gradient = self._first_gradient()
         self._last_gradient = None if gradient is None else (weakref.ref(gradient), version_of(gradient))
-        if findings.damage and self._untold:  # the earlier check knew its update
+        if findings.damage and self._untold:  # the earlier check could tell which update broke them
             findings.damage = self._untold
         was_warned = self._untold is not None
         if self._options.wait or verdict.stop:  # without waiting, the step that carries it may come later
@@ -275,7 +278,7 @@ class Ranks:
             pools = verdict.skipped or verdict.repaired or consensus.bad_buffers
             if not consensus.all_wait and (pools or consensus.hangs_on_terms):
                 findings.fetch()
-                _follow_up(topology, findings, consensus)
+                pool_refusals_and_terms(topology.team, findings, consensus)
             if pools:
                 self._pool(topology, findings, self._passes)
                 return
@@ -296,16 +299,7 @@ class Ranks:
         assert self.topology is not None
         verdict = findings.verdict
         is_own = bool(findings.damage or (findings.restored and not verdict.skipped))
-        is_alone = bool(verdict.skipped or verdict.repaired) and self.join.leaves_guard_out(
-            self.topology.ddps
-        )
+        # Under a Join that leaves the guard out, the rank that usually logs may have stopped stepping.
+        is_bad = bool(verdict.skipped or verdict.repaired)
+        is_alone = is_bad and self.join.leaves_guard_out(self.topology.ddps)
         findings.blame = Blame(self._rank, self._log.leads or is_own or is_alone)
-
-
-def _follow_up(topology: Topology, findings: Findings, consensus: _native.Consensus) -> None:
-    """Asks the ranks what their votes could not say."""
-    if consensus.failed:
-        for rank, refusal in topology.team.gather(findings.refusal and str(findings.refusal)).items():
-            raise findings.refusal or ValueError(f"rank {rank} cannot take this step: {refusal}")
-    if consensus.hangs_on_terms:
-        findings.own_terms, findings.terms = findings.terms, pool_terms(topology.team, findings.terms)
