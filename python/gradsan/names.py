@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from gradsan.compat.module_tables import WRAPPED_CHILDREN, buffer_table, parameter_table
 
-_BOOKKEEPING = frozenset(
-    vars(nn.Module())
-)  # what every module has: its tables of weights, children and hooks
+# The attributes that every module has: its tables of weights, children and hooks.
+_BOOKKEEPING = frozenset(vars(nn.Module()))
 _MOST_ITEMS = 256  # looked at in one attribute, which may be a vocabulary or a replay memory
 
 

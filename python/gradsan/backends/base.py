@@ -49,7 +49,7 @@ class Backend(ABC):
 
     @abstractmethod
     def scale(self, batch: Batch, place: int, factor: float | torch.Tensor) -> None:
-        """Multiplies the entries that are neither twins of another nor tangled."""
+        """Multiplies the entries, but for repeats of another entry and those in `batch.tangled()`."""
 
     def plan_clip(self, batch: Batch, max_norm: float, order: float, dtype: torch.dtype) -> DeviceClip | None:
         """The norm and the clip factor of a batch in one place, if they can be had without waiting."""

@@ -20,7 +20,7 @@ if level := os.environ.get("GRADSAN_CPU_LEVEL"):
 class CpuBackend(Backend):
     name = "cpu"
 
-    scan = staticmethod(_native.cpu_scan)  # a method round it would add a twentieth to a small call
+    scan = staticmethod(_native.cpu_scan)  # wrapping it in a method would make a small call 5% slower
 
     def scale(self, batch: Batch, place: int, factor: float | torch.Tensor) -> None:
         if (factor := float(factor)) != 1:

@@ -16,7 +16,8 @@ _ZIP_HEADER = struct.Struct("<4s22xHH")  # a mark, and the lengths of the name a
 
 def zip_members(view: memoryview) -> Members:
     archive = zipfile.ZipFile(stream_of(view))
-    if min((member.header_offset for member in archive.infolist()), default=0) > 0:  # it sees only the last
+    # Of several archives in a row, zipfile sees only the last.
+    if min((member.header_offset for member in archive.infolist()), default=0) > 0:
         raise ValueError("it is several zip archives in a row; save each to a file of its own")
     # A wrong length in the directory makes zipfile leave out the members after it, without a word.
     end_record = bytes(view[-_ZIP_END_BYTES:]).rpartition(b"PK\x05\x06")[2]

@@ -49,7 +49,7 @@ def list_folder(root: Path) -> Listing:
 
 
 def _why_pass_over(path: Path) -> str | None:
-    """For the few files that their content would not excuse."""
+    """Tells by name the few harmless files that the readers would call broken."""
     if path.name == "training_args.bin":
         return "it holds the options of a transformers Trainer"
     if not os.path.isfile(path):

@@ -13,7 +13,7 @@ from gradsan.cli.entries import NotACheckpoint
 from gradsan.cli.streams import Stream, part_of, view_of
 
 _MAX_INSTRUCTIONS = 10**7  # bounds time and memory; a tensor takes about 30, whatever its size
-_COPIED_BYTES = 2**21  # more than this stay in the file
+_COPIED_BYTES = 2**21  # longer runs of bytes are not copied, but viewed in the mapped file
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}  # which torch.save's protocol uses
 
 
@@ -93,7 +93,8 @@ def _then_wrap_tuple(instruction: Callable[[Any], None]) -> Callable[[Any], None
 
 
 _INSTRUCTIONS: dict[int, Any] = dict(pickle._Unpickler.dispatch)
-_INSTRUCTIONS[pickle.BYTEARRAY8[0]] = _INSTRUCTIONS[pickle.BINBYTES8[0]]  # which trusts no stated length
+# A bytearray is read as bytes, since its own instruction allocates whatever length the file states.
+_INSTRUCTIONS[pickle.BYTEARRAY8[0]] = _INSTRUCTIONS[pickle.BINBYTES8[0]]
 for _code in pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3:
     _INSTRUCTIONS[_code] = _then_wrap_tuple(_INSTRUCTIONS[_code])
 for _code in pickle.EXT1 + pickle.EXT2 + pickle.EXT4:  # these could fetch a real object past find_class

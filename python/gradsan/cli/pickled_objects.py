@@ -53,7 +53,8 @@ _HARMLESS = {*NUMPY_ARRAYS, serialization.TENSOR_SUBCLASS, *serialization.TENSOR
 def arrays_in(root: object, root_name: str) -> Iterator[tuple[str, Placeholder]]:
     """Each array under its dotted name. After the last, it raises if a part could not be looked into."""
     path: list[tuple[Any, Iterator[tuple[Any, Any]]]] = [(_UNNAMED, iter([(root_name or _UNNAMED, root)]))]
-    entered, calls, too_deep = {}, set(), False  # an object may hold itself; kept, so its id stays its own
+    entered = {}  # by id, since an object may hold itself; held here, so that no other object gets its id
+    calls, too_deep = set(), False
     while path:
         for key, item in path[-1][1]:
             if not isinstance(item, _CONTAINERS) or id(item) in entered:

@@ -27,19 +27,19 @@ def run(arguments: Sequence[str]) -> int:
     program = script[script[:1] == ["--"] :] if module is None else module + script
     if not program:
         parser.error("give a script, or -m and a module")
-    if "incident_dir" in options:  # the script may change its folder
+    if "incident_dir" in options:  # the script may change the working directory
         options["incident_dir"] = os.path.abspath(os.path.expanduser(options["incident_dir"]))
     try:
         protection = protect(**options.pop("options", {}) | options)
     except (TypeError, ValueError) as error:
         parser.error(str(error))
 
-    protection.__enter__()  # for good: the script's threads and exit handlers may train too
-    atexit.register(_tell, protection, os.getpid())
+    protection.__enter__()  # and never left: the script's threads and exit handlers may train too
+    atexit.register(_print_summary, protection, os.getpid())
     try:
         (main_module.run_script if module is None else main_module.run_module)(program[0], program[1:])
     except main_module.MissingProgram as error:
-        atexit.unregister(_tell)
+        atexit.unregister(_print_summary)
         parser.error(str(error))
     except SystemExit:
         raise
@@ -49,7 +49,7 @@ def run(arguments: Sequence[str]) -> int:
     return 0
 
 
-def _tell(protection: Protection, process: int) -> None:
+def _print_summary(protection: Protection, process: int) -> None:
     if os.getpid() == process and protection._leads and sys.stderr is not None:
         with contextlib.suppress(OSError, ValueError):  # the script may have closed it
             sys.stderr.write(f"{protection}\n")

@@ -29,7 +29,7 @@ Item = tuple[int, int, str]  # its offset, length and name
 
 
 def check(files: set[AnyPath], indexes: dict[AnyPath, set[str]]) -> tuple[list[AnyPath], list[AnyPath]]:
-    """The shards that are missing from some files, and the indexes that are spare.
+    """The shards that are missing from some files, and the indexes that belong to no file here.
 
     A download of one format, or of one variant, often brings the indexes of the others along.
     """

@@ -55,7 +55,7 @@ def view_of(stream: Stream) -> memoryview | None:
 
 
 def unpacked(stream: Stream) -> memoryview:
-    """All of a stream's bytes. Many compressed ones go through a temporary file."""
+    """All of a stream's bytes. A large compressed stream is unpacked into a temporary file."""
     if (view := view_of(stream)) is not None:
         return view
     start = stream.read(_SMALL_BYTES)

@@ -17,7 +17,7 @@ _CHECKPOINTS = (
     ".npz",
     ".distcp",
 )
-_CONTAINERS = (".zip", ".tar", ".tar.gz", ".tgz", ".pkl", ".pickle")  # sound ones may hold anything
+_CONTAINERS = (".zip", ".tar", ".tar.gz", ".tgz", ".pkl", ".pickle")  # need not hold a checkpoint
 
 
 def has_checkpoint_suffix(name: str) -> bool:

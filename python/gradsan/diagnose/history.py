@@ -12,8 +12,8 @@ from torch import Tensor
 from gradsan.diagnose.records import decode, to_plain
 from gradsan.migrations import upgrade_past_step
 
-# Of the norm of the larger tensors. A bias that starts at zero, or a gradient that is only rounding noise,
-# can grow a thousandfold below this and mean nothing.
+# Growth is ignored below this share of the larger tensors' norms. There, a bias that starts at zero, or a
+# gradient that is only rounding noise, can grow a thousandfold and mean nothing.
 _NEGLIGIBLE = 0.03
 
 
@@ -61,8 +61,8 @@ class Yardstick(NamedTuple):
     """How growth is measured for one kind of tensor."""
 
     kind: str
-    quantile: float  # of a tensor's norms over the run, that is its usual norm
-    least: float  # times that, from which it has grown
+    quantile: float  # a tensor's usual norm is this quantile of its norms over the run
+    least: float  # it has grown if its norm is at least so many times the usual one
 
 
 # Gradients are noisy, and often small at first. Weights that have grown stay so, for most of a run perhaps.
@@ -73,7 +73,7 @@ class Growth(NamedTuple):
     name: str
     usual: float
     latest: float
-    since: int  # the first step of those in a row at which it was seen to have grown
+    since: int  # the sampled step from which it has stayed that large
 
 
 @dataclass

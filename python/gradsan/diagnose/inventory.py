@@ -53,7 +53,7 @@ def tensors_by_kind(model: nn.Module, optimizers: list[Any]) -> dict[str, Tensor
 
 
 def readable(tensors: Tensors) -> tuple[Tensors, list[str]]:
-    """Those that `scan` takes, and its reason for each other. A quantised tensor gives its parts."""
+    """The tensors that `scan` takes, and why it refuses the others. A quantised tensor gives its parts."""
     refusals = []
 
     def parts(named: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

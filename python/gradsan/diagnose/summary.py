@@ -65,11 +65,8 @@ class _Scanned:
         stats = self.stats
         total: Row = {"tensors": len(self.names)} | {key: getattr(stats, key) for key in (*_COUNTS, *_NORMS)}
         if finite := stats.numel - stats.nonfinite:
-            return (
-                total
-                | {key: getattr(stats, key) for key in _OF_FINITE[:-1]}
-                | {"mean_abs": total["l1"] / finite}
-            )
+            total |= {key: getattr(stats, key) for key in _OF_FINITE if key != "mean_abs"}
+            return total | {"mean_abs": total["l1"] / finite}
         return total | dict.fromkeys(_OF_FINITE)
 
     def most_telling(self) -> list[Row]:

@@ -50,11 +50,11 @@ class Team:
         return all(axis.rank() == 0 for axis in self._axes)
 
     def sum(self, numbers: Sequence[Any]) -> Any:
-        """Of a list of numbers, or of a list of such lists."""
+        """Sums each number over the ranks. It takes a list of numbers, or a list of such lists."""
         return self._reduce(_doubles(numbers), dist.ReduceOp.SUM).tolist()
 
     def sum_in_place(self, tensor: Tensor) -> None:
-        """Where it lies, if the backend can reach it there. NCCL then does not make the host wait."""
+        """Sums on the tensor's own device if the backend can, so that NCCL does not make the host wait."""
         for axis, device in zip(self._axes, self._devices, strict=True):
             reached = tensor if tensor.device.type in device_types(axis) else tensor.to(device)
             dist.all_reduce(reached, dist.ReduceOp.SUM, axis)
@@ -62,7 +62,7 @@ class Team:
                 tensor.copy_(reached)
 
     def max(self, numbers: Sequence[float]) -> Any:
-        """None of them may be NaN, which a backend may drop."""
+        """The highest of each number over the ranks. None may be NaN, which a backend may drop."""
         return self._reduce(_doubles(numbers), dist.ReduceOp.MAX).tolist()
 
     def gather(self, value: Any) -> dict[int, Any]:
@@ -101,7 +101,7 @@ class Team:
 
 
 def fingerprint(value: object, size: int) -> int:
-    """So many bytes that are the same in every process, as `hash` is not."""
+    """A hash of `size` bytes. Unlike Python's own, it is the same in every process."""
     return int.from_bytes(hashlib.blake2b(ascii(value).encode(), digest_size=size).digest(), "little")
 
 

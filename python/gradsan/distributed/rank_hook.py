@@ -68,7 +68,7 @@ def _scan_and_reduce(rank_hook, bucket):  # type: ignore[no-untyped-def]
 
 
 def take_passes(ddps: Iterable[nn.Module]) -> Passes:
-    """Those since the last step."""
+    """The scans of the backward passes since the last call."""
     passes: Passes = []
     for ddp in ddps:
         if rank_hook := rank_hooks.get(ddp):

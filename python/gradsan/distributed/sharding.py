@@ -17,6 +17,7 @@ from gradsan.compat.wrappers import fsdp_owners, is_flattened
 from gradsan.distributed.collectives import Group, Team, overlap
 from gradsan.stats import TOTAL, Stats
 
+# A limit to clip to. Where a norm overflows float64, the factor that clips it to this still gives its size.
 _HUGE = 2.0**1000
 
 

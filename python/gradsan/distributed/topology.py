@@ -59,6 +59,6 @@ class Topology:
 
 
 def _group_of(optimizer: Optimizer) -> Group | None:
-    """Of ZeroRedundancyOptimizer and PostLocalSGDOptimizer."""
+    """The group in which a ZeroRedundancyOptimizer or a PostLocalSGDOptimizer communicates as it steps."""
     group = getattr(getattr(optimizer, "averager", optimizer), "process_group", None)
     return group if isinstance(group, dist.ProcessGroup) else None

@@ -19,7 +19,7 @@ from gradsan.ops import scale
 from gradsan.stats import Stats
 from gradsan.text import dtype_name
 
-PIECE_BYTES = 2**14  # for one block
+PIECE_BYTES = 2**14  # of a buffer, for one thread block
 _LARGE_PIECE_BYTES = 2**19  # most steps visit these only to see that there is nothing to do
 
 Pair = tuple[Tensor, Tensor]  # a buffer and its copy, which are the same run of bytes
@@ -156,21 +156,21 @@ class DeviceKernels:
             return 0 if tensor is None else tensor.data_ptr()
 
         source = findings.gradients._source
-        is_here = isinstance(source, CudaLedger)
-        args.gradients = source.address if is_here else address(self._ledger(findings.gradients))  # type: ignore[union-attr]
+        if isinstance(source, CudaLedger):
+            args.gradients = source.address
+        else:
+            args.gradients = address(self._ledger(findings.gradients))
 
         terms = list(findings.terms.values())
         args.term_count, args.term_sums = len(terms), address(self._stacked([term.sum for term in terms]))
         are_single = all(term.sum is term.mean for term in terms)
-        args.term_means = (
-            args.term_sums if are_single else address(self._stacked([term.mean for term in terms]))
-        )
+        means = [term.mean for term in terms]
+        args.term_means = args.term_sums if are_single else address(self._stacked(means))
 
         scalars = [None if value is None else self._scalar(value, torch.float32) for value in scaling[:3]]
         args.grad_scale, args.overflow, args.loss_scale = map(address, scalars)
-        args.backs_off = address(
-            next((flag for flag in scaling.backs_off if flag.device == self.device), None)
-        )
+        flags = (flag for flag in scaling.backs_off if flag.device == self.device)
+        args.backs_off = address(next(flags, None))
         return held
 
     def _ledger(self, stats: Stats) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""The guard's kernels prove themselves on each GPU, before they may judge a user's step."""
+"""Checks the guard's kernels against known answers on each GPU, before they may judge a user's step."""
 
 import math
 import warnings
@@ -21,7 +21,10 @@ _has_passed: "weakref.WeakKeyDictionary[Backend, bool]" = weakref.WeakKeyDiction
 
 
 def has_kernels(device: torch.device) -> bool:
-    """The first call for a GPU compiles and checks them, so it waits. If they fail, a warning says so."""
+    """Whether the guard's kernels work on this device.
+
+    The first call for a GPU compiles and checks them, so it waits. If they fail, a warning says so.
+    """
     backend = chosen[str(device)]
     if isinstance(backend, CudaBackend) and backend.name == "cuda" and backend not in _has_passed:
         try:

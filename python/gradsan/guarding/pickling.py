@@ -36,7 +36,7 @@ def to_plain(runner: StepRunner) -> dict[str, Any]:
         "incident": incident and incident.to_dict(),
         "terms": runner.terms.values,
         "notes": runner.notes,
-        # These two it could not learn from its model, which may be in the middle of a bad step.
+        # A new guard could not take these two from the model, which may be in the middle of a bad step.
         "copies": [{"owner": e.owner, "key": e.key, "copy": e.copy} for e in state.buffers.name_of if given],
         "excuses": [
             {"weight": weight, **excuse._asdict()}

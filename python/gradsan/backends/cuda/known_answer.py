@@ -1,4 +1,4 @@
-"""A kernel that was just compiled, by a compiler and for a chip that it may never have met, proves itself."""
+"""Checks each new kernel against a known answer: it may never have been tested with this compiler or GPU."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _REPLACEMENT = 4.0
 
 @contextlib.contextmanager
 def waiting_allowed() -> Iterator[None]:
-    """The check is made once, and is not the wait that a user of the sync debug mode is looking for."""
+    """Turns torch's sync debug mode off. Its user is not looking for a check that waits only at first use."""
     mode = torch.cuda.is_initialized() and torch.cuda.get_sync_debug_mode()
     if mode:
         torch.cuda.set_sync_debug_mode(0)

@@ -22,7 +22,7 @@ _OVERWRITERS = {"copy_", "fill_", "zero_", "bernoulli_", "normal_", "uniform_", 
 # The commonest operations of all. Others that are called views, such as `reshape`, may copy.
 _VIEWS = {"detach", "view", "t", "transpose", "permute", "expand", "select", "slice", "squeeze", "unsqueeze"}
 # Attention and CTC kernels hand these to their own backward pass, and they hold Inf when all is well.
-_WORKINGS = {"logsumexp", "log_alpha"}
+_SAVED_FOR_BACKWARD = {"logsumexp", "log_alpha"}
 
 
 class Traits(NamedTuple):
@@ -48,9 +48,9 @@ def _traits(func: Any) -> Traits:
     names = tuple(argument.name for argument in arguments)
     reshapes = torch.Tag.inplace_view in func.tags
     writes = {a.name for a in arguments if a.alias_info and a.alias_info.is_write and not reshapes}
-    if "batch_norm" in short and "backward" not in short:  # their schemas do not own up to it
+    if "batch_norm" in short and "backward" not in short:  # their schemas leave these writes out
         writes |= {"running_mean", "running_var"}
-    ignores = {a.name for a in arguments if a.is_out or a.name in _WORKINGS}
+    ignores = {a.name for a in arguments if a.is_out or a.name in _SAVED_FOR_BACKWARD}
     if short in _OVERWRITERS or short.startswith("new_") or short.endswith("_like"):
         ignores.add(names[0])
     return Traits(

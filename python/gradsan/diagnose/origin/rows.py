@@ -32,7 +32,7 @@ def count_rows(batch: Any) -> int:
 
 
 def take_rows(batch: Any, size: int, rows: Sequence[int]) -> Any:
-    """These of its `size` rows, in new tensors and containers that a training step may change."""
+    """The chosen `rows` of a batch of `size`, in new tensors and containers that a step may change."""
 
     def take(part: Any) -> Any:
         if isinstance(part, Tensor) and part.dim() and len(part) == size:

@@ -25,7 +25,7 @@ class _Unread(NamedTuple):
 
 
 class Scans:
-    """Takes what a GPU scanned for finite, and learns at the end, in one wait, where that was wrong.
+    """Assumes that each output on a GPU is finite, and learns at the end, in one wait, where it was not.
 
     `wait_at` has the `Site.order` of the operations whose scans are read at once all the same.
     """
@@ -34,7 +34,7 @@ class Scans:
         self._wait_at = wait_at
         self._unread: list[_Unread] = []
         self.missed: dict[int, Source] = {}  # the non-finite outputs that were taken for finite, by order
-        self.nonfinite_at: set[int] = set()  # these and those that were seen at once
+        self.nonfinite_at: set[int] = set()  # the order of every operation with a non-finite output
 
     def if_nonfinite(self, outputs: list[Tensor], site: Site) -> Stats | None:
         stats = scan(outputs)
@@ -53,8 +53,7 @@ class Scans:
         for (site, layouts, _), stats in zip(unread, scans, strict=True):
             if not stats.finite:
                 dtype, shape, device = layouts[first := stats.bad[0]]
-                self.missed[site.order] = Source(
-                    site, site.phase, Figures(dtype, shape, device, stats[first])
-                )
+                output = Figures(dtype, shape, device, stats[first])
+                self.missed[site.order] = Source(site, site.phase, output)
         self.nonfinite_at.update(self.missed)
         return last

@@ -13,7 +13,8 @@ from gradsan.diagnose.origin.undo import Attributes
 from gradsan.names import join, module_names, plain_tensors
 from gradsan.ops import scan
 
-_HARMLESS = 0.5  # in a logarithm, a root, a divisor or a probability
+# Stands in for a bad value, since it is valid in a logarithm, a root, a divisor or a probability.
+_HARMLESS = 0.5
 
 
 def carried_state(model: nn.Module) -> dict[str, Tensor]:

@@ -54,7 +54,7 @@ class Tracer:
         if call.is_view:
             return call.run()
         before = {}
-        if call.written:  # which destroys the evidence
+        if call.written:  # an operation in place overwrites the inputs that the blame is worked out from
             read = set(map(id, call.read))
             before = {id(tensor): tensor.clone() for tensor in floats(call.written) if id(tensor) in read}
 
@@ -80,7 +80,8 @@ class Tracer:
     def _lift(self, tensor: Tensor, site: Site) -> None:
         """`torch.tensor` and `from_numpy` bring in data, a literal, or something that the step computed."""
         source = self._lifted_source(tensor, site)
-        if source or not tensor.dim() or site.node or function_caller():  # which is then no data
+        # A literal, or what a backward pass or a custom function makes, is the step's own and not an input.
+        if source or not tensor.dim() or site.node or function_caller():
             self._provenance.note_birth(tensor, site)
         if source:
             self._provenance.write(tensor, self._provenance.label(source))

@@ -47,7 +47,7 @@ class LayerMap:
         return torch.stack([part.amax(0) for part in values.split(self._per_row)])
 
     def _columns(self, start: int, last: int) -> tuple[list[float], list[int]]:
-        """Their edges, and the sample that each shows.
+        """The edges of the map's columns, and the sample that each column shows.
 
         A sample holds until the next, so that nothing seems to begin before it was measured. That of a
         skipped step gives way at once to the one before it.

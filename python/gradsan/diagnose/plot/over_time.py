@@ -16,7 +16,8 @@ from gradsan.diagnose.plot.layer_map import ZERO, LayerMap
 from gradsan.diagnose.plot.style import BAD, is_drawable, shortened, span
 
 _CLOSE_UP = 256  # steps, drawn again beside a run that is over three times as long
-_FAR = 1e4  # times the median. To scale, an explosion would flatten all else, so it goes on the top edge.
+# A value of so many times the median is drawn on the top edge. To scale, it would flatten all others.
+_FAR = 1e4
 _EVENTS = {
     "skipped": BAD,
     "overflow": "goldenrod",

@@ -27,13 +27,13 @@ class HeldReports:
         return any(findings.is_held and findings.verdict.is_news for findings in self._line)
 
     def due(self, room: int) -> Iterator[Findings]:
-        """The oldest, until only so many are left. It is the same steps on every rank."""
+        """Takes out the oldest until at most `room` are left. Every rank gets the same steps."""
         while self._overdue or len(self._line) > room:
             self._overdue = max(self._overdue - 1, 0)
             yield self._line.popleft()
 
     def give_up(self) -> list[Findings]:
-        """Those not yet told. They keep their places, since other ranks may still come to pool them."""
+        """Returns the reports not yet logged. Each keeps its place, since other ranks may still pool it."""
         untold = [findings for findings in self._line if findings.is_held]
         self._line = deque(replace(findings, is_held=False, damage=None) for findings in self._line)
         return untold

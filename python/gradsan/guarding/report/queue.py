@@ -27,7 +27,7 @@ def lockstep_delay(device: torch.device) -> int:
 
 
 def _part_sizes(terms: int, gradients: int, buffers: int) -> tuple[int, int, int]:
-    """Of a step's evidence, after its report: two doubles for each term, and two ledgers."""
+    """The bytes that follow the report in a step's evidence: two doubles a term, and two ledgers."""
     return 16 * terms, _native.RECORD_BYTES * (1 + gradients), _native.RECORD_BYTES * (1 + buffers)
 
 
@@ -54,7 +54,7 @@ class ReportQueue:
         return Report.size + sum(_part_sizes(terms, gradients, buffers)) <= self.evidence_bytes
 
     def make_room(self, terms: int, gradients: int, buffers: int) -> None:
-        """Only once all has been heard."""
+        """Call it only when no report is outstanding, since it may replace the memory for the evidence."""
         if self.has_room(terms, gradients, buffers):
             return
         if self.captured:
@@ -106,7 +106,10 @@ class ReportQueue:
             del self._by_ticket[ticket]
 
     def all(self, steps: int, evidence_count: int) -> list[Findings]:
-        """Of a device that is idle, and has counted so many. Replays may have gone round either ring."""
+        """Every unread step of an idle device, given its counts of steps and of steps that left evidence.
+
+        A CUDA graph's replays may have overwritten the oldest entries of either ring.
+        """
         oldest = max(self._heard_evidence, evidence_count - _native.EVIDENCE_SLOTS) + 1
         if overwritten := oldest - self._heard_evidence - 1:
             self._warn(f"{overwritten} bad or repaired steps were replayed too long ago to be described")
@@ -130,7 +133,7 @@ class ReportQueue:
         return self.evidence.data_ptr() + number % _native.EVIDENCE_SLOTS * self.evidence_bytes
 
     def _findings(self, report: Report) -> Findings:
-        """Without evidence, its numbers are still on the device."""
+        """If the step left no evidence, the figures of its tensors and terms are still on the device."""
         queued, buffer_names = self._by_ticket[report.ticket]
         findings = replace(queued, verdict=report.verdict, consensus=queued.consensus and report.consensus)
         if not report.evidence:
