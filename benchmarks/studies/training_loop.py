@@ -20,7 +20,6 @@ class Outcome:
     skipped: int = 0
     rollbacks: int = 0
     warnings: list[str] = field(default_factory=list)
-    losses: list[float] = field(default_factory=list)
 
     def is_near(self, score):
         """Whether the run ended without an error, and no more than 10% below this score."""
@@ -47,10 +46,7 @@ def train(build, seed, protect, limits=(None, None)):
         for step in range(task.steps):
             for player, update, rate in turns:
                 player.optimizer.param_groups[0]["lr"] = rate * player.schedule(step / task.steps)
-                loss = player.loss(step / task.steps)
-                update(loss)
-                if player is task:
-                    outcome.losses.append(loss.item())
+                update(player.loss(step / task.steps))
     except gradsan.NonFiniteError:
         outcome.stopped = True
     finally:

@@ -42,5 +42,15 @@ def save(name, named, like=None):
     return path
 
 
+class Call:
+    """Unpickling it would call the function."""
+
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
 def bad_names(file):
     return [tensor["name"] for tensor in file["bad"]]

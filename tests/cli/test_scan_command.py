@@ -18,7 +18,7 @@ import numpy
 import pytest
 import torch
 import torch.distributed as dist
-from checkpoints import INF, NAN, SAVERS, SPOILED, bad_names, save, tensors
+from checkpoints import INF, NAN, SAVERS, SPOILED, Call, bad_names, save, tensors
 from launcher import on_ranks
 from samples import run_python
 from torch import nn
@@ -264,14 +264,6 @@ def test_a_torch_file_that_was_zipped_again_is_not_misread(scan):
         for member in plain.namelist():
             packed.writestr(member, plain.read(member), zipfile.ZIP_DEFLATED)
     assert scan("again.pt")[1][0]["bad"] == [SPOILED]
-
-
-class Call:
-    def __init__(self, function, *arguments):
-        self.call = function, arguments
-
-    def __reduce__(self):
-        return self.call
 
 
 class Restored:

@@ -13,7 +13,7 @@ import numpy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from checkpoints import NAN, SAVERS, SPOILED, bad_names, save, tensors
+from checkpoints import NAN, SAVERS, SPOILED, Call, bad_names, save, tensors
 from torch.distributed.checkpoint.filesystem import SerializationFormat
 
 from gradsan.cli import main, streams
@@ -216,14 +216,9 @@ def test_a_distributed_checkpoint_that_lacks_a_part_is_unreadable(scan, name, ha
     assert scan("run")[0] == 2
 
 
-class MakesAFolder:
-    def __reduce__(self):
-        return os.mkdir, ("ran",)
-
-
 def test_the_metadata_of_a_distributed_checkpoint_runs_no_code(scan):
     save_distributed({"w": torch.tensor(NAN)})
     metadata = pickle.loads(Path("run/.metadata").read_bytes())
-    metadata.planner_data = MakesAFolder()
+    metadata.planner_data = Call(os.mkdir, "ran")
     Path("run/.metadata").write_bytes(pickle.dumps(metadata))
     assert scan("run")[0] == 1 and not os.path.exists("ran")

@@ -31,6 +31,7 @@ from torch.nn.parallel import DistributedDataParallel
 import gradsan
 
 NAN, INF = math.nan, math.inf
+FUSED = functools.partial(torch.optim.AdamW, fused=True)
 
 WORLDS = {
     "ddp": 2,

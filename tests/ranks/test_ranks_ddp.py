@@ -1,13 +1,13 @@
 """What is special to DDP: no_sync, Join, the hook that names the rank, and wait=False."""
 
 import contextlib
-import functools
 
 import pytest
 import torch
 import torch.distributed as dist
 from launcher import on_ranks
 from parallel import (
+    FUSED,
     NAN,
     Net,
     Run,
@@ -28,8 +28,6 @@ from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimiz
 from torch.nn.parallel import DistributedDataParallel
 
 import gradsan
-
-FUSED = functools.partial(torch.optim.AdamW, fused=True)
 
 
 def accumulate(run, step, poison=False, no_sync=True):

@@ -1,7 +1,6 @@
 """wait=False where the ranks must agree: their devices vote, and their hosts report in lockstep."""
 
 import contextlib
-import functools
 from unittest import mock
 
 import pytest
@@ -10,6 +9,7 @@ import torch.distributed as dist
 from emulator import EmulatedDevice, serving
 from launcher import on_ranks
 from parallel import (
+    FUSED,
     INF,
     NAN,
     Run,
@@ -25,7 +25,6 @@ import gradsan
 from gradsan.guarding import device_judge
 from gradsan.guarding.report import queue
 
-FUSED = functools.partial(torch.optim.AdamW, fused=True)
 DELAY = 4
 FAULTS = ["input", "gradient", "spike", "loss", "all losses", "own term", "buffer", "overflow"]
 SCRIPT = [None, None, *(step for fault in FAULTS for step in (fault, None)), "input", *[None] * (DELAY + 1)]

@@ -3,12 +3,10 @@
 It is one test, so that the rank starts once, however the tests are spread over workers.
 """
 
-import functools
-
 import pytest
 import torch
 from launcher import run_on_ranks
-from parallel import NAN, Run, assert_same, warnings_of_all
+from parallel import FUSED, NAN, Run, assert_same, warnings_of_all
 
 import gradsan
 
@@ -39,8 +37,7 @@ def skips_clips_and_stops(kind, device):
 
 
 def stops_without_waiting(kind, device):
-    fused = functools.partial(torch.optim.AdamW, fused=True)
-    run = Run(kind, device=device, optimizer=fused, wait=False, patience=2)
+    run = Run(kind, device=device, optimizer=FUSED, wait=False, patience=2)
     with pytest.raises(gradsan.NonFiniteError, match="step 3 stopped"):
         for step in range(1, 100):
             run.step(step, poison=step > 1)
