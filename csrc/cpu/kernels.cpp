@@ -88,6 +88,7 @@ GRADSAN_SHARED Findings sum_squares(const u8* data, i64 bytes, int tier = 0) {
   // A lane adds 16 squares before they move to a double. Past 32, the norm could be off by over 1e-6.
   constexpr i64 kRoundBytes = 16 / F::kPerWord * kStepBytes;
   const Real scale = scale_of<Real>(tier);
+  const i64 ahead = kCareful ? kLookAheadBytes : stream_look_ahead_bytes;
 
   Triage<F> triage;
   Bits top{};
@@ -110,7 +111,7 @@ GRADSAN_SHARED Findings sum_squares(const u8* data, i64 bytes, int tier = 0) {
   const i64 whole = bytes & -kStepBytes;
   for (i64 round = 0; round < whole; round += kRoundBytes) {
     for (i64 at = round; at < smaller(round + kRoundBytes, whole); at += kStepBytes) {
-      prefetch<kStepBytes, kCareful ? Cache::kFirst : Cache::kSecond>(data + at);
+      prefetch<kStepBytes, kCareful ? Cache::kFirst : Cache::kSecond>(data + at, ahead);
       add(Step<F, kChains>::at(data + at), at);
     }
     end_round();
@@ -205,9 +206,10 @@ void scale(u8* data, i64 bytes, double factor) {
   using Bits = typename Lanes<F>::Bits;
   if (factor == 0) return void(memset(data, 0, bytes));
   const Multiplier<F> multiplier(factor);
+  const i64 ahead = stream_look_ahead_bytes;
   i64 at = 0;
   for (; at + kVectorBytes <= bytes; at += kVectorBytes) {
-    prefetch<kVectorBytes, Cache::kSecond>(data + at);
+    prefetch<kVectorBytes, Cache::kSecond>(data + at, ahead);
     const Bits product = Lanes<F>::times(load<Bits>(data + at), multiplier);
     memcpy(data + at, &product, sizeof product);
   }

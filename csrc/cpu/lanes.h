@@ -42,9 +42,8 @@ struct Lanes {
   template <class Visit>
   static GRADSAN_SHARED void decode_to_square(Bits bits, Visit visit) {
     if constexpr (kThroughFloat16) {
-      const auto pairs = Vector<u16>(bits & F::kMagnitude);
-      Lanes<Float16>::decode((pairs << 8) >> (F::kMantissaBits - 2), visit);
-      Lanes<Float16>::decode((pairs & 0xff00) >> (F::kMantissaBits - 2), visit);
+      const auto [even, odd] = widen_bytes<10 - F::kMantissaBits>(bits & F::kMagnitude);
+      Lanes<Float16>::decode(even, visit), Lanes<Float16>::decode(odd, visit);
     } else {
       decode(bits, visit);
     }

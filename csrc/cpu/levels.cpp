@@ -3,6 +3,8 @@
 #include <atomic>
 #include <stdexcept>
 
+#include "cpu/memory.h"
+
 namespace gradsan::cpu {
 namespace {
 
@@ -24,7 +26,18 @@ std::vector<Level> find_levels() {
 #endif
 }
 
+// On a Zen 4, a scan or a scaling of float32 is 20% to 40% faster with 512 bytes than with two pages.
+i64 find_stream_look_ahead() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  if (__builtin_cpu_is("amdfam19h")) return 512;
+#endif
+  return kLookAheadBytes;
+}
+
 }  // namespace
+
+const i64 stream_look_ahead_bytes = find_stream_look_ahead();
 
 const std::vector<Level>& levels() {
   static const std::vector<Level> found = find_levels();

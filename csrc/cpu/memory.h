@@ -11,6 +11,9 @@ constexpr i64 kLineBytes = 64, kPageBytes = 4096;  // or multiples
 // makes clipping 12% slower from the last-level cache, and repairs 8% slower from memory.
 constexpr i64 kLookAheadBytes = 2 * kPageBytes;
 
+// For the loops that only stream, on this CPU.
+extern const i64 stream_look_ahead_bytes;
+
 // Where a prefetch puts its line. Loops that do more than stream gain a tenth from the first level there.
 enum class Cache { kSecond = 2, kFirst = 3 };
 

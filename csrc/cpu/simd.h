@@ -2,6 +2,7 @@
 // vector extensions lack or compile badly. All that differs between instruction sets is here.
 #pragma once
 
+#include <array>
 #include <type_traits>
 #include <utility>
 
@@ -116,6 +117,25 @@ GRADSAN_SHARED Halves<V> halves_of(V vector, std::index_sequence<kLane...>) {
 template <class V>
 GRADSAN_SHARED Halves<V> halves_of(V vector) {
   return halves_of(vector, std::make_index_sequence<sizeof(V) / sizeof(Lane<V>) / 2>());
+}
+
+// The even bytes and the odd ones, each in 16 bits and shifted left. They must be below 128.
+template <int kShift>
+GRADSAN_SHARED std::array<Vector<u16>, 2> widen_bytes(Vector<u8> bytes) {
+#if defined(__AVX2__)
+  if constexpr (kShift < 8) {  // one multiplication for each, in place of two shifts
+    const auto times = [&](u16 factors) {
+#if defined(__AVX512BW__)
+      return Vector<u16>(_mm512_maddubs_epi16(__m512i(splat(factors)), __m512i(bytes)));
+#else
+      return Vector<u16>(_mm256_maddubs_epi16(__m256i(splat(factors)), __m256i(bytes)));
+#endif
+    };
+    return {times(1 << kShift), times(0x100 << kShift)};
+  }
+#endif
+  const auto pairs = Vector<u16>(bytes);
+  return {(pairs << 8) >> (8 - kShift), (pairs & 0xff00) >> (8 - kShift)};
 }
 
 // Combines all lanes into one, as a tree.
