@@ -16,6 +16,7 @@ from torch.autograd.graph import increment_version
 from gradsan import _native
 from gradsan._native import Batch
 from gradsan.compat import tensors as compat
+from gradsan.text import dtype_name
 
 _COMPLEX_PARTS = {"complex32": "float16", "complex64": "float32", "complex128": "float64"}
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
@@ -146,7 +147,7 @@ def _describe_tensor(tensor: torch.Tensor) -> StandIn | None:
         raise ValueError("is not initialised yet; run the lazy module first")
     if tensor.is_meta:
         raise ValueError("is on the meta device, and has no values")
-    dtype = str(tensor.dtype).removeprefix("torch.")
+    dtype = dtype_name(tensor.dtype)
     if (name := format_of(dtype)) is None:
         return None
     values, write_back = _dense_values(tensor)

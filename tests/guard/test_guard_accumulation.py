@@ -72,6 +72,17 @@ def test_result_is_bit_for_bit_that_of_the_run_that_never_saw_the_bad_passes(wai
         assert_same_bits(snapshot(model, guard), snapshot(bare_model, bare))
 
 
+def test_incident_of_a_dropped_pass_has_the_figures_of_the_gradients_that_held_it():
+    weight = nn.Parameter(torch.zeros(3))
+    guard = gradsan.guard(torch.optim.SGD([weight], 0.1))
+    for gradient in ([3.0, 4, 0], [-1, -1, NAN]):
+        (weight @ torch.tensor(gradient)).backward()
+        guard.accumulate()
+    guard.step()
+    (found,) = guard.incident.gradients
+    assert (found.nan, found.max_abs, found.norm) == (1, 3, pytest.approx(13**0.5))
+
+
 def window(model, guard, faults, scaler=None, watch=False):
     guard.zero_grad()
     for index, fault in enumerate(faults):
@@ -94,7 +105,7 @@ def test_warning_says_which_micro_batches_were_lost_and_why(caplog):
     model, guard = guarded()
     window(model, guard, [None, "input", None, "input"], watch=True)
     (warning,) = warnings_in(caplog)
-    assert "micro-batches 2 (batch=11), 4 (batch=13) of 4 were taken back" in warning
+    assert "micro-batches 2 (batch=11), 4 (batch=13) of 4 were dropped" in warning
     assert 'loss term "loss" was NaN' in warning and "bn.running_mean" in warning
     assert (guard.incident.action, guard.incident.notes, guard.last.bad) == ("repaired", {"batch": 11}, [])
     assert "fc.weight" in guard.incident.bad
@@ -218,7 +229,7 @@ class Normaliser(nn.Module):
 
     def forward(self, x):
         self.mean.lerp_(x.mean(0), 0.1)
-        torch.distributions.Normal(x - self.mean, 1.0)  # raises on NaN
+        torch.distributions.Normal(x - self.mean, 1.0, validate_args=True)  # raises on NaN
         return x
 
 

@@ -165,6 +165,30 @@ def test_resumed_run_keeps_the_limit_on_its_rate():
     assert not second.returns() and second.error() < 0.01
 
 
+def resumed(first, rate):
+    second = Regression(max_norm=10.0)
+    second.model.load_state_dict(first.model.state_dict())
+    second.guard.load_state_dict(first.guard.state_dict())
+    second.guard.load_guard_state_dict(first.guard.guard_state_dict())
+    second.guard.param_groups[0]["lr"] = rate
+    return second
+
+
+def test_checkpoint_that_was_saved_during_the_climb_is_named_and_the_rate_stays_lowered(caplog):
+    first = Regression(max_norm=10.0).train(200).train(10, lambda _: 2.0)
+    assert first.error() > 10 and not first.returns()
+    second = resumed(first, 2.0).train(400)
+    assert second.returns() == [210] and second.error() < 0.1
+    assert "checkpoint was saved during the climb" in warnings_in(caplog)[0]
+
+
+def test_task_that_changes_at_a_resume_keeps_its_rate():
+    second = resumed(Regression(rate=0.01, max_norm=10.0).train(300), 0.01)
+    second.truth = -second.truth
+    second.train(400, offset=200)
+    assert (second.guard.counts.rollbacks, second.guard.last.lr_scale) == (0, 1) and second.error() < 0.01
+
+
 def test_loaded_checkpoint_is_never_rolled_back_past():
     model, guard = guarded(rollback=True)
     for index in range(40):

@@ -27,7 +27,7 @@ def test_a_run_equals_the_one_that_never_saw_its_bad_micro_batches(trainer, tmp_
 def test_the_warning_says_which_micro_batch_was_lost_and_no_more(trainer, tmp_path, caplog):
     trainer.train(tmp_path, batches(9, {5: "input"}), trainer.GuardCallback(), accumulate=3)
     [warning] = logged(caplog)
-    assert "micro-batch 3 (epoch=0, batch=5) of 3 was taken back" in warning
+    assert "micro-batch 3 (epoch=0, batch=5) of 3 was dropped" in warning
 
 
 @pytest.mark.parametrize("precision", ["float32", "float16"])

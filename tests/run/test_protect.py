@@ -11,6 +11,7 @@ import subprocess
 import threading
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -365,6 +366,12 @@ def test_compiled_code_is_guarded(compiled):
 def test_a_bad_option_is_refused_at_once(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         gradsan.protect(**options)
+
+
+def test_numpys_numbers_serve_as_options_though_infinite():
+    with gradsan.protect(skip_norm=np.float32("inf"), patience=np.int64(3)):
+        found = outcome(corrupt=(3,))
+    assert_equal(found, outcome([0, 1, 2, 4, 5]))
 
 
 def test_without_waiting_a_fused_optimizer_is_guarded():

@@ -49,9 +49,8 @@ def take_from_scaler(guard: Optimizer, name: str, value: Any, inner: Iterable[Op
             "unscale the gradients twice. Give both the guard."
         )
     flags = states[id(guard)]["found_inf_per_device"]
-    if (
-        not flags and scaler._scale is not None
-    ):  # accumulate() has left no gradient, and update() needs a flag
+    # accumulate() may have left no gradient, and update() needs a flag.
+    if not flags and scaler._scale is not None:
         flags[scaler._scale.device] = scaler._scale.new_zeros(())
     backs_off = list(flags.values())
     held = vars(guard).setdefault(_HELD, {})

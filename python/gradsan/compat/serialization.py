@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from gradsan.compat.tensors import negated_view
+
 # A storage's class tells its dtype, and torch has no public table of them. Newer dtypes are saved untyped.
 STORAGE_DTYPES: dict[str, torch.dtype] = {
     "UntypedStorage": torch.uint8,
@@ -45,9 +47,9 @@ UNNAMED_ATTRIBUTES = ("_parameters", "_buffers", "_modules", "_local_tensor")
 
 
 def with_lazy_signs(tensor: torch.Tensor, bits: Mapping[str, bool]) -> torch.Tensor:
-    """A saved view may stand for its storage's values negated, which only a private call can express."""
+    """A saved view may stand for its storage's values conjugated, or negated."""
     tensor = tensor.conj() if bits.get("conj") else tensor
-    return torch._neg_view(tensor) if bits.get("neg") else tensor
+    return negated_view(tensor) if bits.get("neg") else tensor
 
 
 def place_of_item(storage_info: Mapping[str, Any]) -> tuple[str, int, int]:

@@ -51,7 +51,7 @@ class Accumulator:
 
     @property
     def last_fault(self) -> str | None:
-        """Why the latest pass that was taken back was."""
+        """The reason for which the latest dropped pass was dropped."""
         return self._dropped[-1][1].verdict.reason if self._dropped else None
 
     def close(self, findings: Findings, terms: LossTerms) -> None:

@@ -159,9 +159,8 @@ class DeviceJudge:
 
     def loaded(self) -> None:
         self._optimizer_setup = None
-        if (
-            self._kernels is not None and self._kernels.queue.captured
-        ):  # a replay may come before the next step
+        # A graph may be replayed before the next step.
+        if self._kernels is not None and self._kernels.queue.captured:
             self.take_over()
 
     def abandon(self) -> None:

@@ -261,9 +261,8 @@ class Guard(Optimizer):
 
         `set_to_none` is named in the signature because Accelerate looks for it there.
         """
-        grad_scaler.scaling_of(
-            self
-        )  # drops the scale of these gradients, if Ctrl-C came just before their step
+        # Drops the scale of these gradients, if Ctrl-C came just before their step.
+        grad_scaler.scaling_of(self)
         if self._runner.accumulator.passes:
             self._runner.accumulator.abandon()
         for inner in self._runner.optimizers:
@@ -323,9 +322,8 @@ class Guard(Optimizer):
             super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        if (
-            name in grad_scaler.ATTRIBUTES
-        ):  # the scaler deletes both after a step, though they were never shown
+        # The scaler deletes both after a step, though they were never shown.
+        if name in grad_scaler.ATTRIBUTES:
             vars(self).pop(name, None)
         elif self._belongs_to_inner(name):
             delattr(self.inner, name)

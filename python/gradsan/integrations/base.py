@@ -178,9 +178,8 @@ class BaseCallback:
         except Exception:
             if self._explainer is not None:
                 with suppress(Exception):  # the pass's own error is the one to tell, whatever it broke
-                    self.guards[
-                        0
-                    ]._runner.state.undo_forward()  # or the buffers that it spoiled get the blame
+                    # First, or the buffers that the pass has spoiled would get the blame.
+                    self.guards[0]._runner.state.undo_forward()
                     self._explain(self.guards[0].counts.steps + 1, only_this_batch=True)
             raise
 

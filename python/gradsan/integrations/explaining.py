@@ -16,6 +16,7 @@ from gradsan.diagnose.origin.ranks import refuse_split
 from gradsan.diagnose.origin.rng import RngState, rng_state
 from gradsan.diagnose.origin.rows import count_rows
 from gradsan.distributed.collectives import has_peers
+from gradsan.text import first_few
 
 logger = logging.getLogger("gradsan")
 
@@ -109,6 +110,5 @@ def _name_rows(rows: list[int], size: int) -> str:
         return ""
     if len(rows) == size > 1:
         return ", every row"
-    more = len(rows) - _LISTED_ROWS
-    listed = ", ".join(map(str, rows[:_LISTED_ROWS])) + f" and {more:,} more" * (more > 0)
+    listed = first_few(list(map(str, rows)), _LISTED_ROWS)
     return f", row {listed}" if len(rows) == 1 else f", rows {listed}"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradsan.arrays import local_part
-from gradsan.guarding.state.snapshot import free_host_bytes
+from gradsan.guarding.state.host_memory import free_host_bytes
 
 _LARGEST_SHARE = 0.1
 

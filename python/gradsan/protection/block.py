@@ -6,6 +6,7 @@ import os
 import weakref
 from collections import Counter
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from gradsan.guarding.report.log import logger
 from gradsan.protection.attached import AttachedGuard, Shared
 from gradsan.protection.clipping import clip
 from gradsan.protection.trainers import Trainers
-from gradsan.text import printable
+from gradsan.text import counted, printable
 
 _numbers = itertools.count()
 
@@ -200,20 +201,21 @@ def _protect_process(options: dict[str, Any]) -> object:
 
 def _as_plain(value: Any) -> Any:
     """A path, or one of NumPy's numbers."""
-    return os.fspath(value) if isinstance(value, os.PathLike) else json.loads(str(value))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return int(value) if isinstance(value, Integral) else float(value)
 
 
 def _summary(totals: Counter[str]) -> str:
-    def some(count: int, noun: str) -> str:
-        return f"{count:,} {noun}{'s' * (count != 1)}"
-
     guards, steps, unguarded = (totals.pop(name, 0) for name in ("guards", "steps", "unguarded"))
     if guards:
         kinds = [f"{totals.pop('skipped', 0):,} skipped"]
         kinds += [
-            some(n, kind[:-1]) if kind.endswith("s") else f"{n:,} {kind}" for kind, n in totals.items() if n
+            counted(n, kind[:-1]) if kind.endswith("s") else f"{n:,} {kind}"
+            for kind, n in totals.items()
+            if n
         ]
-        told = f"guarded {some(steps, 'step')} of {some(guards, 'optimizer')}: {', '.join(kinds)}"
+        told = f"guarded {counted(steps, 'step')} of {counted(guards, 'optimizer')}: {', '.join(kinds)}"
     else:
         told = "no step was guarded in this process"
-    return f"gradsan: {told}" + f"; {some(unguarded, 'optimizer')} ran without a guard" * bool(unguarded)
+    return f"gradsan: {told}" + f"; {counted(unguarded, 'optimizer')} ran without a guard" * bool(unguarded)

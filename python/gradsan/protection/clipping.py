@@ -18,9 +18,8 @@ def clip(original: Function, parameters: Any, *args: Any, **kwargs: Any) -> Any:
     if not listed:
         return original(parameters, *args, **kwargs)
     is_distributed = has_ranks()
-    if is_distributed and any(
-        map(is_flattened, listed)
-    ):  # of FSDP1's shards, torch takes each rank's own norm
+    # Of FSDP1's shards, torch takes each rank's own norm.
+    if is_distributed and any(map(is_flattened, listed)):
         return original(listed, *args, **kwargs)
     try:
         norm = clip_grad_norm_(listed, *args, **kwargs)

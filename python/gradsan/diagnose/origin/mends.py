@@ -12,8 +12,9 @@ from gradsan.diagnose.origin.tracer import Finding
 
 # By the operation's name, without its namespace or the underscore of an in-place variant.
 _FORWARD = {
-    "log|log2|log10|log1p|logit|xlogy": "The logarithm of 0 is -Inf, and of a negative number NaN. Clamp the "
+    "log|log2|log10|logit|xlogy": "The logarithm of 0 is -Inf, and of a negative number NaN. Clamp the "
     "argument, as in x.clamp_min(1e-12), or use log_softmax, logsigmoid or a loss that takes logits.",
+    "log1p": "log1p is -Inf at -1, and NaN below. Clamp the argument, as in x.clamp_min(-1 + 1e-6).",
     "sqrt|rsqrt": "The root of a negative number is NaN, and rsqrt(0) is Inf. Rounding can push a variance "
     "or a squared distance below 0: clamp it first, as in x.clamp_min(1e-12).",
     "acos|asin|atanh|erfinv": "The argument must lie between -1 and 1, and rounding can push it out. "

@@ -27,7 +27,7 @@ def describe_finite(step: Step, had_gradients: bool) -> Origin:
         "other weights: replay before the optimizer steps again": True,
         "other random numbers: pass rng=, from gradsan.rng_state() before that step": not step.has_own_rng,
         "another grad mode: if the step ran under torch.no_grad(), call find_origin there too": in_eval,
-        "the loss scale: with a GradScaler, return scaler.scale(loss)": True,
+        "the loss scale: with a GradScaler, return scaler.scale(loss), before scaler.update()": True,
         "another rank's batch, or the optimizer's own update": True,
         "faulty hardware, if none of these fits: run `gradsan doctor`": True,
     }

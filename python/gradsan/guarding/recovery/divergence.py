@@ -30,6 +30,9 @@ AT_PROVEN_RATE = (Rise(LONG_STEPS, spreads=4, progress_share=0.5),)
 HEALING_SHARE = 0.2  # a rise that shrinks by this much in a third of its steps is left to heal
 SUSPECT_STEPS = 5  # a rise over so few steps means that the present state must not be kept
 SPREAD_LOOKS = 10  # over which the usual spread is averaged, since that of one window can be small by chance
+# A loss that has blown up has a spread to match, which must not excuse it. So the first spread counts for at
+# most this many times the first loss, or the spread that a checkpoint saved.
+WIDEST_FIRST_SPREAD = 4
 
 LEVEL_STEPS, TRIAL_STEPS = 15, 10  # losses from before and after a rollback, by which it is judged
 CLEARED_SHARE = 0.1  # of the rise: an old state whose first loss is within this of its own level is not stale
@@ -72,18 +75,18 @@ class Divergence(LossLevel):
         self._is_starting |= is_fresh
         if self._is_starting:
             self._follow_start()
-        elif not self._looks or self.lower_quartile <= self.best + self._usual_spread:
-            self._usual_spread += (_spread(self.recent) - self._usual_spread) / min(
-                self._looks + 1, SPREAD_LOOKS
-            )
+        elif not self._looks:  # the run was resumed, perhaps in the middle of a climb
+            self._usual_spread = min(_spread(self.recent), WIDEST_FIRST_SPREAD * self.spread)
+        elif self.lower_quartile <= self.best + self._usual_spread:
+            looks = min(self._looks + 1, SPREAD_LOOKS)
+            self._usual_spread += (_spread(self.recent) - self._usual_spread) / looks
         self._looks += 1
         self._long_spread = _spread(self._losses) if len(self._losses) == LONG_STEPS else math.inf
         return True
 
     def _follow_start(self) -> None:
         """The best level begins as a single loss, which can be low by chance. A full window replaces it."""
-        # A loss that has blown up has a spread to match, which must not excuse it.
-        self._usual_spread = min(_spread(self.recent), 4 * abs(self.first or 0))
+        self._usual_spread = min(_spread(self.recent), WIDEST_FIRST_SPREAD * abs(self.first or 0))
         if self.is_settled:
             self._is_starting = False
             if self.level <= self.best + AT_NEW_RATE[0].spreads * self._usual_spread:

@@ -191,11 +191,17 @@ class Recovery:
 
         left = self._states.take_for_trial(findings, target, self._limits.state_keys) if is_trial else None
         before = self._loss.best if target.level is None else target.level
+        # A checkpoint that was saved during the climb cannot bring back the best loss, but may still help.
+        was_loaded_high = level is not None and target.was_loaded and began <= target.step + 1
+        if level is not None and was_loaded_high:
+            before, seen = (before + level) / 2, f"{seen}{messages.LOADED_HIGH} "
         levels = None if level is None else (before, level)
         self._trial = None if left is None else Trial(left, list(self._limits.limits), levels)
         if lowers_rate:
             rates = next((rates for step, rates in self._rates if step >= began), self._rates[-1][1])
             self._limits.hold_below(rates, self._loss.blame_rate())
+        if was_loaded_high:  # the best loss is out of reach, and must not call for one rollback after another
+            self._loss = rules.Divergence()
         self._count_rollback(findings, 1)
         self._return_to(
             target, findings, "rolled back", seen + messages.rate_now(self._limits.limits, lowers_rate)
@@ -264,9 +270,8 @@ class Recovery:
             self._has_loaded = True
             return
         self._start_over()
-        if isinstance(
-            owner, Optimizer
-        ):  # and not for an average that is swapped into the model and out again
+        # Not for a module, since an average may be swapped into the model and out again.
+        if isinstance(owner, Optimizer):
             self._loss = rules.Divergence()
 
     def save(self) -> SavedRecovery:

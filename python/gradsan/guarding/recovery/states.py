@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from gradsan.compat.dynamo import never_compiled
@@ -11,9 +10,10 @@ from gradsan.guarding.findings import Damage, Findings
 from gradsan.guarding.judge import HostJudge
 from gradsan.guarding.recovery import divergence as rules
 from gradsan.guarding.report.log import GuardLog
+from gradsan.guarding.state.host_memory import free_host_bytes
 from gradsan.guarding.state.model_state import ModelState
-from gradsan.guarding.state.snapshot import Snapshot, free_host_bytes, is_trained, snapshot_bytes
-from gradsan.guarding.state.tensors import is_readable
+from gradsan.guarding.state.snapshot import Snapshot, snapshot_bytes
+from gradsan.guarding.state.tensors import is_readable, is_trained
 from gradsan.ops import scan
 from gradsan.stats import Stats
 
@@ -29,6 +29,11 @@ class KeptState:
     largest_weight: float
     level: float | None  # of the loss
     good_updates: int = 0  # that have followed it
+
+    @property
+    def was_loaded(self) -> bool:
+        """Whether it is that of a checkpoint, whose loss the guard has not seen."""
+        return self.level is None and self.step > 0
 
 
 class KeptStates:
@@ -55,8 +60,7 @@ class KeptStates:
         """False for a fault in what no state holds, such as a frozen weight or the learning rate."""
         if damage is None or not self.kept:
             return bool(self.kept)
-        tensors = self._state.tensors
-        named = dict(zip(tensors.parameters, tensors.names, strict=True)) | tensors.others
+        named = self._state.tensors.named()
         not_held = {name for weight, name in named.items() if weight not in self._trained}
         return damage.cause != "learning rate" and not any(found.name in not_held for found in damage.tensors)
 
@@ -124,11 +128,7 @@ class KeptStates:
         self._latest, failure = snapshot, None
         try:
             snapshot.take(keys)
-        except (
-            MemoryError,
-            torch.OutOfMemoryError,
-            RuntimeError,
-        ) as error:  # the host allocator raises the last
+        except (MemoryError, RuntimeError) as error:  # torch's allocators raise the second
             failure = error
         if self._host.ranks.on_any(failure is not None):
             if failure is not None:

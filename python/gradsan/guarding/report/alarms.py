@@ -98,7 +98,7 @@ class Alarms:
         if verdict.rise:  # the step's own warning has said so
             limits.clear()
         if (limit := verdict.max_norm) and limits and limit > LIMIT_RISE * limits[0]:
-            self._warn(verdict.step, messages.limit_rose("max_norm", limit, limit / limits[0]))
+            self._warn(verdict.step, messages.clip_limit_rose(limit, limit / limits[0]))
             limits.clear()
         if limit:
             limits.append(limit)

@@ -95,12 +95,12 @@ def causes(findings: Findings, gradients: Sequence[TensorFigures]) -> str:
 
 
 def dropped(findings: Findings, why: str) -> str:
-    """Such as "micro-batch 3 (batch=18) of 8 was taken back: ...". `why` describes the first one."""
+    """Such as "micro-batch 3 (batch=18) of 8 was dropped: ...". `why` describes the first one."""
     listed = [f"{number}{notes(each.notes)}" for number, each in findings.dropped]
     numbers = first_few(listed, _NAMED_MICRO_BATCHES)
     if len(findings.dropped) == 1:
-        return f"micro-batch {numbers} of {findings.passes} was taken back: {why}"
-    return f"micro-batches {numbers} of {findings.passes} were taken back. In the first, {why}"
+        return f"micro-batch {numbers} of {findings.passes} was dropped: {why}"
+    return f"micro-batches {numbers} of {findings.passes} were dropped. In the first, {why}"
 
 
 def first_seen(ranks: Sequence[int], faults: Sequence[int]) -> str:
@@ -185,8 +185,12 @@ def notes(values: Mapping[str, object]) -> str:
 # Rollback
 
 TRIAL_FAILED = (
-    "the earlier state did no better on new batches, so the data or the objective has changed and the "
-    "weights were not to blame. The rollback is undone, and the learning rate is as it was."
+    "the earlier state did no better on new batches, so the data or the objective has changed, unless that "
+    "state had already diverged. The rollback is undone, and the learning rate is as it was."
+)
+LOADED_HIGH = (
+    "The loss has been high ever since the checkpoint was loaded, and the guard holds nothing older. If the "
+    "data is the same, that checkpoint was saved during the climb, and an earlier one would do better."
 )
 
 
@@ -226,9 +230,9 @@ def first_step(norm: float, highest_since: float, steps: int) -> str:
     )
 
 
-def limit_rose(option: str, limit: float, factor: float) -> str:
+def clip_limit_rose(limit: float, factor: float) -> str:
     return (
-        f"the learned {option} has just risen {factor:,.0f}-fold, to {limit:.3g}, as the gradient norms have."
+        f"the learned max_norm has just risen {factor:,.0f}-fold, to {limit:.3g}, as the gradient norms have."
     )
 
 

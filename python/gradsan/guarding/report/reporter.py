@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from gradsan.diagnose.incident import Incident, TensorFigures, optimizer_settings
@@ -41,12 +42,8 @@ class Reporter:
         return self._tell(findings) if findings.verdict.is_news else None
 
     def _tell(self, findings: Findings) -> NonFiniteError | None:
-        verdict, blame, damage, rollback = (
-            findings.verdict,
-            findings.blame,
-            findings.damage,
-            findings.rollback,
-        )
+        verdict, blame = findings.verdict, findings.blame
+        damage, rollback = findings.damage, findings.rollback
         is_fault = any(
             (verdict.stop, verdict.skipped, verdict.repaired, verdict.dropped, findings.restored, rollback)
         )
@@ -153,7 +150,9 @@ class Reporter:
 def _unscaled_gradients(findings: Findings) -> list[TensorFigures]:
     """Takes GradScaler's scale out, as it is out of the verdict's norm."""
     gradients = TensorFigures.of_each(findings.all_gradients)
-    scaled, norm = findings.all_gradients.norm, findings.verdict.norm
-    if scaled in (norm, 0):
+    scale, norm = findings.scaling.grad_scale, findings.verdict.norm
+    if isinstance(scale, Tensor):  # it may lie on a GPU, but the verdict's norm has it taken out
+        scale = norm and findings.all_gradients.norm / norm
+    if not scale or scale == 1:
         return gradients
-    return [replace(g, norm=g.norm * norm / scaled, max_abs=g.max_abs * norm / scaled) for g in gradients]
+    return [replace(each, norm=each.norm / scale, max_abs=each.max_abs / scale) for each in gradients]

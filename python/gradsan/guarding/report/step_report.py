@@ -138,5 +138,5 @@ class StepReport:
         self.__init__(findings_from_plain(state))  # type: ignore[misc]
 
     def __repr__(self) -> str:
-        shown = ("step", "skipped", "reason", "clipped", "repaired", "norm")
+        shown = ("step", "skipped", "reason", "clipped", "repaired", "dropped", "norm")
         return f"StepReport({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"

@@ -10,15 +10,11 @@ from torch import Tensor, nn
 from gradsan.compat.module_tables import parameter_table
 from gradsan.compat.wrappers import is_flattened
 from gradsan.guarding.state.buffer_copy import BufferCopy, shared_copies
-from gradsan.guarding.state.tensors import GuardedTensors, is_readable
+from gradsan.guarding.state.tensors import GuardedTensors, is_readable, is_trained
 from gradsan.ops import scan
 from gradsan.stats import Stats
 
 MOST_BYTES = 2**26  # for all the copies: the frozen base of a fine-tune may be larger than host memory
-
-
-def _is_frozen(parameter: Tensor) -> bool:
-    return not parameter.requires_grad and parameter.grad is None
 
 
 def _differ(found: Stats, kept: Stats) -> bool:
@@ -33,8 +29,8 @@ class FrozenParameters:
         self._trained: set[Tensor] = set()  # a GAN freezes each of its parts in turn
 
     def follow(self, tensors: GuardedTensors) -> None:
-        named = dict(zip(tensors.parameters, tensors.names, strict=True)) | tensors.others
-        self._trained = {p for p in named if p in self._trained or not _is_frozen(p)}
+        named = tensors.named()
+        self._trained = {p for p in named if p in self._trained or is_trained(p)}
         self.written = {entry: named[entry.owner] for entry in self.written if entry.owner in named}  # type: ignore[index]
         plain = (
             p for p in named if type(p) is nn.Parameter and p not in self._trained and not is_flattened(p)
@@ -71,8 +67,8 @@ class FrozenParameters:
         if not (self.written or self._unwritten):
             return False
         before = list(self.written)
-        self.written = {entry: name for entry, name in self.written.items() if _is_frozen(entry.owner)}  # type: ignore[arg-type]
-        candidates = [p for p in self._unwritten if _is_frozen(p) and is_readable(p)]
+        self.written = {entry: name for entry, name in self.written.items() if not is_trained(entry.owner)}  # type: ignore[arg-type]
+        candidates = [p for p in self._unwritten if not is_trained(p) and is_readable(p)]
         for (_, found), parameter in zip(scan(candidates, detail=True).items(), candidates, strict=True):
             entry, name, kept = self._unwritten[parameter]
             if not entry.fits():  # it was cast

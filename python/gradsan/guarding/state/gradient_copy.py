@@ -18,7 +18,7 @@ class GradientCopy:
     def __init__(self, tensors: GuardedTensors) -> None:
         self._tensors = tensors
         self._memory: dict[Tensor, Tensor] = {}  # by parameter; it serves one step after another
-        self._forms: list[object] | None = None  # of the copies, if like gradients can be written over them
+        self._forms: object = None  # of the copies, if like gradients can be written over them
         self._groups: list[tuple[list[Tensor], list[int]]] = []  # by device and dtype, with their positions
         self._saved: set[Tensor] | None = None  # the parameters that had a gradient, once a pass was good
         self._last_saved: weakref.ref[Tensor | None] | None = None

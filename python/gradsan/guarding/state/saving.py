@@ -12,16 +12,8 @@ from gradsan.guarding.loss_terms import Term
 from gradsan.migrations import STATE_VERSION, upgrade_guard_state
 from gradsan.stats import Stats
 
-_REPORTED = (
-    "reason",
-    "skipped",
-    "clipped",
-    "repaired",
-    "dropped",
-    "norm",
-    "max_norm",
-    "skip_norm",
-)  # of a Verdict
+# The fields of a Verdict that a StepReport shows.
+_REPORTED = ("reason", "skipped", "clipped", "repaired", "dropped", "norm", "max_norm", "skip_norm")
 _FIGURES = ("nan", "posinf", "neginf", "numel", "max_abs", "norm")
 
 
@@ -86,21 +78,9 @@ def load_state(record: _native.GuardRecord, state: Mapping[str, Any]) -> SavedRe
     )
     limits = [limit for limit in recovery.lr_limits if limit is not None] if recovery else []
     counters = [*astuple(saved.counts), saved.bad_streak, saved.overflow_streak, saved.norm_count]
-    if not (
-        all(
-            value >= 0
-            for value in [
-                *counters,
-                *saved.bad_steps,
-                saved.recent_spikes,
-                saved.recurring_spikes,
-                saved.last_spike,
-            ]
-        )
-        and all(
-            0 < norm < math.inf for norm in [*saved.norms, *saved.peak_norms, *saved.highest_norms, *limits]
-        )
-    ):
+    counters += [*saved.bad_steps, saved.recent_spikes, saved.recurring_spikes, saved.last_spike]
+    norms = [*saved.norms, *saved.peak_norms, *saved.highest_norms, *limits]
+    if not (all(count >= 0 for count in counters) and all(0 < norm < math.inf for norm in norms)):
         raise ValueError("the guard's state is damaged: a count or a norm is out of range")
     record.counts, record.mend_streak = _native_counts(asdict(saved.counts)), 0
     for field in fields(_SavedRecord)[1:]:

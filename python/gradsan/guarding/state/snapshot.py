@@ -1,11 +1,8 @@
 """A whole training state in host memory: the trained weights, the optimizers' state and the buffers."""
 
 import contextlib
-import os
-import resource
 from collections import deque
 from collections.abc import Collection, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +11,9 @@ from torch import Tensor, nn
 from gradsan.compat.module_tables import buffer_table
 from gradsan.compat.modules import is_persistent, plain_parts
 from gradsan.diagnose.nesting import state_of, state_tensors
+from gradsan.guarding.state.buffer_copy import form_of
 from gradsan.guarding.state.model_state import ModelState
+from gradsan.guarding.state.tensors import is_trained
 
 
 class _Copy(NamedTuple):
@@ -26,7 +25,7 @@ class _Copy(NamedTuple):
 
 
 def _weights(state: ModelState) -> list[Tensor]:
-    trained = (p for p in state.tensors.parameters if p.requires_grad or p.grad is not None)
+    trained = filter(is_trained, state.tensors.parameters)
     return [*trained, *(entry.owner for entry in state.buffers.frozen.written)]  # type: ignore[list-item]
 
 
@@ -100,11 +99,7 @@ class Snapshot:
         if tensor.layout is not torch.strided or tensor.is_quantized:
             host = tensor.to("cpu", copy=True)
         else:
-            if host is None or (host.shape, host.dtype, host.layout) != (
-                tensor.shape,
-                tensor.dtype,
-                tensor.layout,
-            ):
+            if host is None or form_of(host) != form_of(tensor):
                 host = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
             host.copy_(tensor, non_blocking=tensor.is_cuda)
             if tensor.is_cuda:  # the optimizer may drop it while it is being read
@@ -135,10 +130,6 @@ class Snapshot:
             _restored(state_of(optimizer), saved)
         for group, saved in zip(tensors.groups(), self._groups, strict=False):  # one may have been added
             group.update({key: _restored(group.get(key), value) for key, value in saved.items()})
-
-
-def is_trained(weight: Tensor) -> bool:
-    return weight.requires_grad or weight.grad is not None
 
 
 def _fill(tensor: object, copy: _Copy) -> bool:
@@ -192,24 +183,3 @@ def snapshot_bytes(state: ModelState) -> int:
             moments = 2 if "betas" in group else bool(group.get("momentum")) + ("alpha" in group)
             total += moments * size(filter(is_trained, group["params"]))
     return total
-
-
-def free_host_bytes() -> int:
-    """This process's share of what the machine, its container and its own limit have left."""
-    page = os.sysconf("SC_PAGE_SIZE")
-    free = [os.sysconf("SC_PHYS_PAGES") * page]
-    with contextlib.suppress(OSError, ValueError):
-        free.append(1024 * _figure("/proc/meminfo", "MemAvailable:"))
-    with contextlib.suppress(OSError, ValueError):  # a container without a limit says "max"
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        free.append(limit - _figure("/sys/fs/cgroup/memory.stat", "anon"))
-    share = min(free) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    with contextlib.suppress(OSError, ValueError):
-        if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-            share = min(share, limit - 1024 * _figure("/proc/self/status", "VmSize:"))
-    return share
-
-
-def _figure(path: str, label: str) -> int:
-    words = Path(path).read_text().split()
-    return int(words[words.index(label) + 1])

@@ -26,6 +26,10 @@ def is_readable(tensor: Tensor | None) -> bool:
     return True
 
 
+def is_trained(weight: Tensor) -> bool:
+    return weight.requires_grad or weight.grad is not None
+
+
 class GuardedTensors:
     """Follows the optimizers and the model as groups are added and modules replaced."""
 
@@ -42,6 +46,11 @@ class GuardedTensors:
         if len(self.optimizers) == 1:  # the usual case, and asked at every step
             return self.optimizers[0].param_groups
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def named(self, with_others: bool = True) -> dict[Tensor, str]:
+        """The optimizers' parameters, and then the modules' other ones."""
+        own = dict(zip(self.parameters, self.names, strict=True))
+        return own | self.others if with_others else own
 
     def is_current(self) -> bool:
         """False once a group or a submodule was added, removed or replaced."""

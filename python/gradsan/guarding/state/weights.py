@@ -14,6 +14,7 @@ from gradsan.diagnose.nesting import leaves, state_of, state_tensors
 from gradsan.guarding.findings import Damage, NamedRows
 from gradsan.guarding.state.tensors import GuardedTensors, is_readable
 from gradsan.ops import scan
+from gradsan.text import dtype_name
 
 _PIECE_VALUES = 2**22  # bounds the temporaries of a comparison
 
@@ -89,9 +90,8 @@ class Weights:
 
     def _named_weights(self) -> dict[Tensor, str]:
         tensors = self._tensors
-        own = dict(zip(tensors.parameters, tensors.names, strict=True))
         # Modules that were found, and not given, may hold any number of other things.
-        return own if tensors.model is None else own | tensors.others
+        return tensors.named(with_others=tensors.model is not None)
 
     def scan(self, buffers: Collection[object] = (), waits: bool = True) -> WeightScan:
         """Of every weight and piece of state, but for the frozen parameters that are among `buffers`."""
@@ -174,7 +174,7 @@ class Weights:
             return overflowed if found.nonfinite > found.nan else "Look for a 0 / 0 in the optimizer's step."
         eps, rate = group.get("eps"), group.get("lr")
         if isinstance(eps, int | float) and eps < torch.finfo(tensor.dtype).smallest_normal:
-            dtype = str(tensor.dtype).removeprefix("torch.")
+            dtype = dtype_name(tensor.dtype)
             wider = ", or keep the weights in a wider format" * bool(eps)
             return f"eps={eps:g} is too small for {dtype}, so a zero gradient gives 0 / 0: raise it{wider}."
         if found.nan == found.nonfinite:  # too long a step overflows, and leaves Inf
