@@ -107,6 +107,16 @@ def test_one_broken_weight_returns_weights_state_and_buffers_to_a_past_step_and_
     assert (guard.last.skipped, guard.last.lr_scale, guard.last.rolled_back) == (False, 1, None)
 
 
+@both_ways
+@pytest.mark.parametrize("check_weights_every", [1, 100])
+def test_broken_weight_is_rolled_back_in_a_loop_that_never_asks_the_guard_anything(wait, check_weights_every):
+    model, guard = guarded(rollback=True, wait=wait, check_weights_every=check_weights_every)
+    for index in range(70):
+        model.fc.weight.data[0, 0] += NAN if index == 45 else 0
+        train_step(model, guard, index)
+    assert (guard.counts.rollbacks, guard.last.skipped) == (1, False) and model.fc.weight.isfinite().all()
+
+
 def test_changed_task_undoes_the_rollback_and_becomes_the_new_level(caplog):
     run = Regression(rate=0.01, max_norm=10.0).train(300)
     run.truth = -run.truth

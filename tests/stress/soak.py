@@ -1,6 +1,6 @@
 """A long guarded run with random faults, which shows whether memory stays flat.
 
-    python tests/stress/soak.py --steps 1000000 --no-wait
+    python tests/stress/soak.py --steps 1000000 --no-wait --rollback
 
 It exits 1 if memory grew, or if the guard's counts differ from the faults that were sent.
 """
@@ -21,6 +21,7 @@ from torch import nn
 import gradsan
 
 FAULT_SHARE = 0.02
+BREAK_EVERY = 2500  # steps between two broken weights, under rollback
 FAULTS = ["nan", "inf", "spike", "loss", "buffer"]
 # A leak of one object at each bad step, or of 16 bytes at each step, exceeds these within 100,000 steps.
 # Allocators alone move the resident size by up to half a megabyte.
@@ -37,16 +38,20 @@ def memory():
 class Run:
     """Gradients and statistics are written directly, so that nearly all the time goes to the guard."""
 
-    def __init__(self, incident_dir, wait):
+    def __init__(self, incident_dir, wait, rollback):
         self.model, self.chance = nn.BatchNorm1d(8), random.Random(0)
         inner = torch.optim.SGD(self.model.parameters(), 1e-3, momentum=0.9, fused=True)
         options = {"max_norm": "auto", "skip_norm": 1e3, "incident_dir": incident_dir, "wait": wait}
-        self.optimizer = gradsan.guard(inner, self.model, **options)
-        self.steps = self.bad_steps = 0
+        self.optimizer = gradsan.guard(inner, self.model, rollback=rollback, **options)
+        self.steps = self.bad_steps = self.breaks = 0
+        self.breaks_weights = rollback
 
     def step(self):
         fault = self.chance.choice(FAULTS) if self.chance.random() < FAULT_SHARE else None
         value = {"nan": math.nan, "inf": math.inf, "spike": 1e30}.get(fault, self.chance.gauss(0, 1))
+        if self.breaks_weights and self.steps % BREAK_EVERY == BREAK_EVERY // 2:
+            self.model.weight.data[3] = math.nan
+            self.breaks += 1
         self.model.weight.grad = torch.full((8,), value)
         self.model.running_mean.fill_(math.nan if fault == "buffer" else value)
         self.optimizer.watch(loss=math.nan if fault == "loss" else 1.0)
@@ -60,11 +65,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--wait", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--rollback", action="store_true", help="also break a weight now and then")
     options = parser.parse_args()
     logging.getLogger("gradsan").addHandler(logging.NullHandler())
 
     with tempfile.TemporaryDirectory() as folder:
-        run, marks = Run(folder, options.wait), []
+        run, marks = Run(folder, options.wait, options.rollback), []
         for tenth in range(1, 11):
             while run.steps < options.steps * tenth // 10:
                 run.step()
@@ -76,10 +82,13 @@ def main():
     print(
         f"{counts.steps:,} steps, {counts.skipped:,} skipped of {run.bad_steps:,} bad, {files} incident files"
     )
+    print(f"{counts.rollbacks:,} rollbacks for {run.breaks:,} broken weights")
     print(f"after the first tenth, memory grew by {blocks:,} Python blocks and {size:,} resident bytes")
-    right = (counts.steps, counts.skipped) == (run.steps, run.bad_steps) and files <= 20
+    # Without waiting, a rollback takes the place of the step after the one that called for it.
+    is_skipped_right = 0 <= counts.skipped - run.bad_steps <= (0 if options.wait else run.breaks)
+    right = is_skipped_right and (counts.steps, counts.rollbacks) == (run.steps, run.breaks)
     finite = all(tensor.isfinite().all() for tensor in run.model.state_dict().values())
-    return 0 if right and finite and blocks < MOST_BLOCKS and size < MOST_BYTES else 1
+    return 0 if right and files <= 20 and finite and blocks < MOST_BLOCKS and size < MOST_BYTES else 1
 
 
 if __name__ == "__main__":

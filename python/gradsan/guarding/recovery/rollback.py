@@ -90,7 +90,7 @@ class Recovery:
         if is_late:
             if self._late is None and (can_mend or self._loss.has_diverged()):
                 self._late = findings
-                verdict.is_news &= not can_mend  # the next step will tell it, with what was done
+            verdict.is_news &= not can_mend  # the next step will tell it, with what was done
             return
         self._late = None
         if verdict.stop and not can_mend:
