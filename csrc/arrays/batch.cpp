@@ -56,8 +56,7 @@ Batch::Batch(py::list items, py::object names, Access access, py::handle describ
   }
 }
 
-std::unique_ptr<Batch> Batch::of_gradients(const py::iterable& parameters, py::object names,
-                                           py::handle describe) {
+std::unique_ptr<Batch> Batch::of_gradients(py::handle parameters, py::object names, py::handle describe) {
   static const py::handle grad = interned("grad");
   const auto items = py::reinterpret_steal<py::list>(PySequence_List(parameters.ptr()));
   if (!items) throw py::error_already_set();

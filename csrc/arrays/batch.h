@@ -21,8 +21,7 @@ class Batch {
  public:
   // Takes over `items`, and replaces each (name, array) pair in it by the array.
   Batch(py::list items, py::object names, Access access, py::handle describe);
-  static std::unique_ptr<Batch> of_gradients(const py::iterable& parameters, py::object names,
-                                             py::handle describe);
+  static std::unique_ptr<Batch> of_gradients(py::handle parameters, py::object names, py::handle describe);
 
   Entries entries;
   py::object names;  // a key for each position, or None

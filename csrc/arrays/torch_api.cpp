@@ -219,6 +219,18 @@ bool inspect_copy(PyObject* target, PyObject* source, View& to, View& from) {
   return true;
 }
 
+void append_shape(PyObject* object, std::vector<i64>& numbers) {
+  DLTensor exported;
+  if (complete && is_plain_tensor(object) && export_tensor(object, exported)) {
+    numbers.push_back(exported.rank);
+    numbers.insert(numbers.end(), exported.shape, exported.shape + exported.rank);
+  } else {
+    const py::tuple shape = py::handle(object).attr("shape");
+    numbers.push_back(shape.size());
+    for (const py::handle size : shape) numbers.push_back(size.cast<i64>());
+  }
+}
+
 void increment_version(PyObject* object) {
   if (!is_inference(tensor_in(object))) bump_version(tensor_in(object));
 }

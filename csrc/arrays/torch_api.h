@@ -27,7 +27,10 @@ int inspect(PyObject* tensor, bool must_be_leaf, View& view);
 // bytes.
 bool inspect_copy(PyObject* target, PyObject* source, View& to, View& from);
 
-// For a tensor that one of those has described. Tells autograd that its values have changed.
+// Appends the tensor's number of axes, and their sizes.
+void append_shape(PyObject* tensor, std::vector<i64>& numbers);
+
+// For a tensor that `inspect` or `inspect_copy` has described. Tells autograd that its values have changed.
 void increment_version(PyObject* tensor);
 
 using Task = void (*)(int64_t begin, int64_t end, void* context);

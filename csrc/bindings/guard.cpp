@@ -1,5 +1,6 @@
 // Python's view of the guard's verdict.
 #include "arrays/ledger.h"
+#include "arrays/torch_api.h"
 #include "bindings/struct.h"
 #include "cpu/float_mode.h"
 #include "guard/buffers.h"
@@ -158,6 +159,14 @@ bool holds(const py::list& containers, const py::list& expected) {
   return matched == total;
 }
 
+// Asked of every buffer at every step too. Python would make an object for each shape.
+py::bytes shapes_of(const py::list& tensors) {
+  std::vector<i64> numbers;
+  numbers.reserve(2 * tensors.size());
+  for (const py::handle tensor : tensors) torch_api::append_shape(tensor.ptr(), numbers);
+  return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(i64)};
+}
+
 }  // namespace
 
 void bind_guard(py::module_& module) {
@@ -166,6 +175,7 @@ void bind_guard(py::module_& module) {
   bind_buffers(module);
   bind_deferred(module);
   module.def("holds", &holds);
+  module.def("shapes_of", &shapes_of);
 }
 
 }  // namespace gradsan

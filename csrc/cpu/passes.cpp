@@ -38,7 +38,7 @@ class Pass {
   template <class Wanted>
   Pass(Entries& entries, Wanted wanted) {
     chunks.reserve(entries.size());
-    double offset = 0;  // within a chunk; it deals out the small entries, and what is left over of the others
+    double offset = 0.5;  // within a chunk; it deals out small entries, and what is left over of the others
     for (Entry& entry : entries) {
       if (!wanted(entry)) continue;
       const View& view = entry.view;

@@ -325,3 +325,6 @@ def late_votes_of(terms: Sequence[tuple[int, float]], /) -> list[float]:
 def count_votes(totals: Totals, summed: Sequence[float], ranks: int, /) -> Consensus: ...
 def holds(containers: list[Any], expected: list[Any], /) -> bool:
     """Whether these lists and dicts, end to end, hold exactly these objects."""
+
+def shapes_of(tensors: list[Tensor], /) -> bytes:
+    """Equal for two lists just if all their shapes are."""

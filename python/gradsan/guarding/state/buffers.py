@@ -1,6 +1,5 @@
 """A model's buffers: scanned at each step, and then saved or put back as csrc/guard/buffers.h decides."""
 
-import operator
 from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor, nn
@@ -18,8 +17,6 @@ from gradsan.names import join
 from gradsan.ops import scan
 from gradsan.stats import Stats
 from gradsan.text import printable
-
-_shape = operator.attrgetter("shape")
 
 
 def _scan(tensors: Iterable[Tensor | None]) -> Stats:
@@ -57,7 +54,7 @@ class Buffers:
 
     def is_current(self) -> bool:
         """False once a buffer was added, removed, rebound or resized."""
-        has_shapes = not self._shapes or self._shapes == list(map(_shape, self._sized))
+        has_shapes = not self._shapes or self._shapes == _native.shapes_of(self._sized)
         return self._is_indexed and has_shapes and _native.holds(self._tables, self._held)
 
     def follow(self) -> None:
@@ -112,7 +109,7 @@ class Buffers:
         self.large = [entry for entry in self.name_of if entry.is_large]
         self.names, self.kinds = [self.name_of[entry] for entry in self.small], _kinds(self.small)
         self._sized = [live for entry in self.name_of if (live := entry.live) is not None]
-        self._shapes = list(map(_shape, self._sized))
+        self._shapes = _native.shapes_of(self._sized)
         self.identities = [(id(entry), id(entry.live), entry.fits()) for entry in self.name_of], self._shapes
         self._readable = [entry.live if is_readable(entry.live) else None for entry in self.small]
         self._unusual: list[BufferCopy] = []
