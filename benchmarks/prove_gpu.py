@@ -67,7 +67,7 @@ STAGES = {
     "racecheck": sanitized("racecheck"),
     "tuning": Stage([*PYTHON, "benchmarks/speed/tune_cuda.py"], 35, writes_json=True),
     "benchmark": Stage([*PYTHON, "benchmarks/speed/run.py", "--device", "cuda"], 85, writes_json=True),
-    "guard": Stage([*PYTHON, "benchmarks/speed/guard_cost.py", "--device", "cuda"], 40, writes_json=True),
+    "guard": Stage([*PYTHON, "benchmarks/speed/guard_cost.py", "--device", "cuda"], 60, writes_json=True),
 }
 
 

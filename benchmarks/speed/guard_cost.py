@@ -5,8 +5,11 @@
 
 The guard wraps an optimizer whose own step does nothing, so the time is the guard's alone, with max_norm set
 and not reached. A scan of the weights, which comes once in 100 steps, is timed apart and a hundredth of it
-added. A missed target is a result, not a failure.
+added. The "whole" rows leave torch's wrapper round that empty step in the guard's time. The "clip" rows give
+what a clip that does clip adds to a fused AdamW step. A missed target is a result, not a failure.
 """
+
+from functools import partial
 
 import step_runs
 import timing
@@ -19,6 +22,8 @@ import gradsan
 
 MAX_NORM = 1e9
 SPEEDUPS = {"gpt2": 2.5, "resnet50": 2.5, "tiny": 10, "mlp": 3}  # over clip_grad_norm_
+WHOLE_SPEEDUPS = {"four": 4, "tiny1500": 15}
+CLIP_SPEEDUP = 1.6
 SCALER_SPEEDUP = 4  # on a GPU, over GradScaler's check with clipping
 BUFFER_SHARE = 0.01  # of a training step
 
@@ -74,18 +79,56 @@ def step_rows(workload, device, seconds):
     for name in guards:
         ours = times[name].wall + checks
         for rival, target in targets.items():
-            speedup = times[rival].wall / ours
-            yield {
-                "name": f"{workload} {name}",
-                "rival": rival,
-                "seconds": ours,
-                "rival_seconds": times[rival].wall,
-                "device_seconds": times[name].device,
-                "rival_device_seconds": times[rival].device,
-                "result": f"{speedup:.2f}x",
-                "target": f"{target:g}x",
-                "met": speedup >= target,
-            }
+            row = speedup_row(f"{workload} {name}", rival, ours, times[rival].wall, target)
+            yield {**row, "device_seconds": times[name].device, "rival_device_seconds": times[rival].device}
+
+
+class Idle(torch.optim.Optimizer):
+    def step(self, closure=None):
+        pass
+
+
+def speedup_row(name, rival, seconds, rival_seconds, target):
+    speedup = rival_seconds / seconds
+    times = {"seconds": seconds, "rival": rival, "rival_seconds": rival_seconds}
+    return {
+        "name": name,
+        **times,
+        "result": f"{speedup:.2f}x",
+        "target": f"{target:g}x",
+        "met": speedup >= target,
+    }
+
+
+def whole_rows(device, seconds):
+    for workload, target in WHOLE_SPEEDUPS.items():
+        parameters = workloads.parameters(workloads.tensors(workload, device=device))
+        guard = gradsan.guard(Idle(parameters, {}), nn.ParameterList(parameters), max_norm=MAX_NORM)
+        clip = partial(nn.utils.clip_grad_norm_, parameters, MAX_NORM, foreach=True)
+        # So many at once that each sample holds one scan of the weights.
+        steps = {"guard": lambda guard=guard: [guard.step() for _ in range(step_runs.CHECK_EVERY)]}
+        times = timing.race({**steps, "clip": clip}, device, seconds=seconds)
+        ours = times["guard"].wall / step_runs.CHECK_EVERY
+        yield speedup_row(f"whole {workload}", "clip_grad_norm_", ours, times["clip"].wall, target)
+
+
+def clip_row(workload, device, seconds):
+    gradients = workloads.tensors(workload, device=device)
+    parameters, limit = workloads.parameters(gradients), workloads.exact_norm(gradients) / 2
+    inner = torch.optim.AdamW(parameters, lr=0.0, fused=True)
+    guard = gradsan.guard(inner, nn.ParameterList(parameters), max_norm=limit, check_weights_every=None)
+    steps = {
+        "guard": guard.step,
+        "torch": lambda: (nn.utils.clip_grad_norm_(parameters, limit, foreach=True), inner.step()),
+        "no clip": inner.step,
+    }
+    guard.step()
+    reset = partial(torch._foreach_copy_, gradients, [2 * gradient for gradient in gradients])
+    times = timing.race(steps, device, reset, seconds)
+    if guard.counts.clipped != guard.counts.steps:
+        raise RuntimeError(f"the guard did not clip every step of {workload}: {guard.counts}")
+    ours, theirs = (times[name].wall - times["no clip"].wall for name in ("guard", "torch"))
+    return speedup_row(f"clip {workload}", "what torch's clip adds", ours, theirs, CLIP_SPEEDUP)
 
 
 def buffer_rows(device, seconds):
@@ -105,11 +148,11 @@ def buffer_rows(device, seconds):
     training_step()
     whole = timing.race({"step": training_step}, device, seconds=seconds)["step"].wall
     # One small gradient, so that the buffers' cost is not the difference of two large times.
-    parameters = [model.fc.bias]
+    # Without a model the guard looks for one, so the other side needs a parameter that no module holds.
+    setups = {"with": ([model.fc.bias], model), "without": (workloads.parameters([model.fc.bias.grad]), None)}
     for wait in step_runs.wait_modes(device):
-        guards = {"with": model, "without": None}
         steps = {
-            k: idle_guard(parameters, m, wait=wait, check_weights_every=None).step for k, m in guards.items()
+            k: idle_guard(*setup, wait=wait, check_weights_every=None).step for k, setup in setups.items()
         }
         times = timing.race(steps, device, seconds=seconds)
         added = times["with"].wall - times["without"].wall
@@ -125,7 +168,10 @@ def buffer_rows(device, seconds):
 
 
 def rows_of(name, device, seconds):
-    return buffer_rows(device, seconds) if name == "buffers" else step_rows(name, device, seconds)
+    if name == "clip":
+        return [clip_row(workload, device, seconds) for workload in ("gpt2", "resnet50", "mobilenet")]
+    others = {"whole": whole_rows, "buffers": buffer_rows}
+    return others[name](device, seconds) if name in others else step_rows(name, device, seconds)
 
 
 def cells_of(row):
@@ -138,4 +184,6 @@ def cells_of(row):
 
 
 if __name__ == "__main__":
-    step_runs.main(__doc__, [*SPEEDUPS, "buffers"], rows_of, cells_of, {"cpu": 1.5, "cuda": 1.5})
+    step_runs.main(
+        __doc__, [*SPEEDUPS, "buffers", "whole", "clip"], rows_of, cells_of, {"cpu": 1.5, "cuda": 1.5}
+    )

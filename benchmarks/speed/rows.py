@@ -82,8 +82,8 @@ def wide(cuda):
         *([] if cuda else [row("scan-numpy", "1e8", read_share=0.8)]),
         *(row("scan", "1e8", dtype, read_share=0.8) for dtype in (torch.float64, torch.complex64)),
         row("scan", "1e8", torch.complex128, read_share=0.8),
-        row("scan", "1e8", torch.float8_e4m3fn, read_share=0.3, against=widened),
-        row("scan", "1e8", torch.float8_e5m2, read_share=0.3, against=widened),
+        row("scan", "1e8", torch.float8_e4m3fn, read_share=0.8, against=widened),
+        row("scan", "1e8", torch.float8_e5m2, read_share=0.8, against=widened),
         *(row("scan-detail", "gpt2", dtype, read_share=0.5) for dtype in (F32, BF16)),
         *(
             row("sanitize", "1e8", dtype, variant, speedup=1.2, against=REPAIRS)
@@ -99,7 +99,7 @@ def wide(cuda):
         *(row("clip-hard", "gpt2", dtype, speedup=1.3) for dtype in (F32, BF16)),
         *(row("clip-hard", workload, speedup=1.3) for workload in ("resnet50", "tiny", "mlp")),
         *(row(call, workload) for workload in models for call in ("scan", "sanitize", "clip")),
-        *(row("summary", workload) for workload in ("gpt2", "mobilenet", "tiny")),
+        *(row("summary", workload, speedup=5) for workload in ("gpt2", "mobilenet", "tiny")),
         *(row("scan", workload) for workload in ("tiny", *SIZES)),
         # Ten times the values, or the tensors, in at most eleven times the time.
         *(Row("growth", workload, speedup=10 / 11) for workload in ("1e8", "tiny*10")),

@@ -1,8 +1,8 @@
 """Times gradsan's tensor calls beside their rivals and a plain read, and says which targets are met.
 
-    python benchmarks/speed/run.py                                  # the headline rows, on a GPU if there is one
-    python benchmarks/speed/run.py --suite wide --json wide.json    # formats, layouts and dirty data, worst first
-    python benchmarks/speed/run.py --only "scan gpt2" tiny          # rows with all the words of any one pattern
+    python benchmarks/speed/run.py                          # the headline rows, on a GPU if there is one
+    python benchmarks/speed/run.py --suite wide             # formats, layouts and dirty data, worst first
+    python benchmarks/speed/run.py --only "scan gpt2" tiny  # rows with all the words of any one pattern
 
 It exits 1 if a row failed or was not run. A missed target is a result, not a failure.
 """

@@ -1,9 +1,8 @@
-"""What `gradsan run` costs on the CPU: at the start, in each step, and for each optimizer of a sweep.
+"""What `gradsan run` costs on the CPU at the start, and for each optimizer of a sweep.
 
     python benchmarks/speed/run_cost.py [--rounds 15]
 
-All times are process time, and the least of several rounds. A step is that of a small perceptron, whole, so
-that the patches on the backward pass count too. The explicit guard watches the loss, as `protect()` does.
+All times are process time, and the least of several rounds. interfaces.py times its steps.
 """
 
 import argparse
@@ -20,7 +19,7 @@ from torch import nn
 
 import gradsan
 
-STEPS, OPTIMIZERS = 200, 200  # in a round
+OPTIMIZERS = 200  # in a round
 LAUNCH = """
 import builtins, sys, time, torch
 builtins.began = time.process_time()
@@ -38,37 +37,30 @@ def start_seconds():
         return float(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
-def train(kind, steps):
-    """Gives the time of each step after the first."""
+def train_two_steps(kind):
     model = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 1))
     optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(8, 16)
     if kind == "guard":
         optimizer = gradsan.guard(optimizer, model)
-    for step in range(steps + 1):
-        if step <= 1:
-            began = time.process_time()
+    for _ in range(2):
         optimizer.zero_grad()
-        loss = model(batch).square().mean()
-        loss.backward()
-        if kind == "guard":
-            optimizer.watch(loss=loss)
+        model(batch).square().mean().backward()
         optimizer.step()
-    return (time.process_time() - began) / steps
 
 
 def sweep(kind):
     began = time.process_time()
     for _ in range(OPTIMIZERS):
-        train(kind, 1)
+        train_two_steps(kind)
     return (time.process_time() - began) / OPTIMIZERS
 
 
-def least(measure, rounds):
+def fastest_sweeps(rounds):
     times = {"bare": [], "guard": [], "protect": []}
     for _ in range(rounds):
         for kind, found in times.items():
             with gradsan.protect() if kind == "protect" else contextlib.nullcontext():
-                found.append(measure(kind))
+                found.append(sweep(kind))
     return ", ".join(f"{kind} {min(found) * 1e6:,.0f} µs" for kind, found in times.items())
 
 
@@ -90,8 +82,7 @@ def main():
     few = max(rounds // 5, 1)
     print(f"start: {min(start_seconds() for _ in range(few)):.3f} s")
     print(f"memory: {growth(rounds):+.1f} MB over {rounds * OPTIMIZERS:,} optimizers")
-    print(f"a step: {least(lambda kind: train(kind, STEPS), rounds)}")
-    print(f"a new model and optimizer, and two steps: {least(sweep, few)}")
+    print(f"a new model and optimizer, and two steps: {fastest_sweeps(few)}")
 
 
 if __name__ == "__main__":

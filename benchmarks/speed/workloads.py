@@ -65,6 +65,8 @@ SHAPES = {
     "mobilenet": mobilenet_v2(),
     "llama": llama(2, 2048, 8192, 512),
     "mlp": [(256, 784), (256,), (10, 256), (10,)],
+    "four": [(16, 16), (16,), (4, 16), (4,)],
+    "tiny1500": [(8, 4), (8,)] * 750,
     "ragged": [(2 * index + 1, 97) for index in range(500)],
     "tiny*10": [(16 + index % 8 * 16,) for index in range(20_000)],
     "matrix": [(10_000, 10_000)],

@@ -1,11 +1,11 @@
-"""The studies and the whole-step benchmark run, and their faults do what they say."""
+"""The studies run, and their faults do what they say."""
 
 import json
 import sys
 
 import pytest
 import torch
-from samples import ROOT, run_script
+from samples import ROOT
 
 sys.path.append(str(ROOT / "benchmarks" / "studies"))
 import accumulation
@@ -51,13 +51,3 @@ def test_healthy_run_that_looks_alarming_is_left_bit_for_bit(study, name):
 def test_accumulate_loses_only_the_bad_micro_batches():
     (bad, lost_without), (_, lost_with) = (accumulation.shares(4, 400, on) for on in (False, True))
     assert 0 < bad == lost_with < lost_without / 2
-
-
-def test_whole_step_benchmark_writes_its_row(tmp_path):
-    results = tmp_path / "results.json"
-    run_script(
-        "benchmarks/speed/whole_step.py", "--json", results, "--device=cpu", "--only=mlp", "--seconds=0"
-    )
-    (row,) = json.loads(results.read_text())["rows"]
-    assert row["name"] == "mlp wait=True"
-    assert row["speedup"] == row["rival_seconds"] / row["seconds"]

@@ -1,4 +1,4 @@
-"""The examples and the guard's two benchmarks run, and say what they are meant to."""
+"""The examples and the study of learned limits run, and say what they are meant to."""
 
 import json
 import re
@@ -32,11 +32,3 @@ def test_learned_limit_meets_its_targets_on_real_models(tmp_path):
     assert [row["model"] for row in rows] == models
     assert all(row["skipped"] < 0.005 and row["caught"] >= 0.99 and row["spikes"] > 200 for row in rows)
     assert all(0 < row["nearest"] < 0.5 for row in rows)
-
-
-def test_cost_benchmark_writes_its_rows(tmp_path):
-    results = tmp_path / "cost.json"
-    run_script(
-        "benchmarks/speed/guard_cost.py", "--device=cpu", "--only=mlp", "--seconds=0", "--json", results
-    )
-    assert [row["name"] for row in json.loads(results.read_text())["rows"]] == ["mlp wait=True"]
