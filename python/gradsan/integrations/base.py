@@ -33,6 +33,23 @@ class BaseCallback:
         per_tensor: bool = False,
         **options: Any,
     ) -> None:
+        """The class lists the arguments. What follows holds for every trainer.
+
+        Logs, checkpoints and hooks:
+            `guard.last.metrics()` goes to the trainer's logger at its logging steps. The guard's state is
+            saved and resumed with the trainer's checkpoints, which also load without the callback. Before a
+            save, non-finite buffers are repaired and broken weights get a warning. Schedulers move on after a
+            skipped step or a rollback. Hooks get the trainer's own optimizer, and see the gradients before
+            clipping.
+
+        With `explain=True`:
+            Until the first fault, the callback keeps a copy of the current step's batches and random states.
+            Each rank replays its own batches. Spikes and repaired steps are not replayed, and overflows only
+            when they stop the run. A forward pass that raises is replayed too, unless it ran out of memory.
+            The log then gives the NaN behind the error, `origin` stays None, and the error is raised. If the
+            batch's tensors differ in their number of rows, no rows are named. If a replay raises, training
+            goes on. A batch never goes into an incident.
+        """
         _check_options(explain, accumulate, per_tensor, options)
         self.explain, self.accumulate, self.per_tensor = explain, accumulate, per_tensor
         self.options = options

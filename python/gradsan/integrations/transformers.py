@@ -24,7 +24,7 @@ class GuardCallback(BaseCallback, TrainerCallback):
     """Guards the optimizer of a transformers or TRL trainer: `Trainer(..., callbacks=[GuardCallback()])`.
 
     Each step goes through a `gradsan.guard`, which watches the loss under the name "loss" and clips in the
-    trainer's place.
+    trainer's place. The docstring of `__init__` describes logs, checkpoints and replays.
 
     Args:
         explain: Replay the first batch with a non-finite loss or gradient, and log the operation, the line
@@ -45,20 +45,6 @@ class GuardCallback(BaseCallback, TrainerCallback):
     Raises:
         TypeError, ValueError: For an unknown option or a bad value, at once. A setup that cannot be guarded,
             such as DeepSpeed or an optimizer that has a guard already, is a ValueError when training starts.
-
-    Logs, checkpoints and hooks:
-        `guard.last.metrics()` goes to the trainer's logger at its logging steps. The guard's state is saved
-        and resumed with the trainer's checkpoints, which also load without the callback. Before a save,
-        non-finite buffers are repaired and broken weights get a warning. Schedulers move on after a skipped
-        step or a rollback. Hooks get the trainer's own optimizer, and see the gradients before clipping.
-
-    With `explain=True`:
-        Until the first fault, the callback keeps a copy of the current step's batches and random states. Each
-        rank replays its own batches. Spikes and repaired steps are not replayed, and overflows only when they
-        stop the run. A forward pass that raises is replayed too, unless it ran out of memory. The log then
-        gives the NaN behind the error, `origin` stays None, and the error is raised. If the batch's tensors
-        differ in their number of rows, no rows are named. If a replay raises, training goes on. A batch never
-        goes into an incident.
 
     In transformers:
         - A callback is told neither the loss nor its trainer, and has no hook before the clipping. So this

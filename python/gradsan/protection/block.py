@@ -51,7 +51,7 @@ def protect(**options: Any) -> "Protection":
           compiled graph, as `backward()` and `step()` do.
         - A Lightning, transformers or TRL trainer gets a GuardCallback while it trains, unless it has one.
         - Checkpoints load without gradsan. Except under transformers, a resumed guard starts its counts and
-          learned limits anew.
+          its limits on the norm anew, and has forgotten a rollback's cap on the learning rate.
         - Processes of `multiprocessing`, `torch.multiprocessing.spawn` and `os.fork` are guarded with the
           same options, and log their own warnings. So are ranks that are started as `python script`.
 
