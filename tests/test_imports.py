@@ -4,6 +4,8 @@ import ast
 import graphlib
 from pathlib import Path
 
+from samples import run_python
+
 import gradsan
 
 PACKAGE = Path(gradsan.__file__).parent
@@ -56,3 +58,13 @@ def test_no_module_imports_from_a_layer_above_it():
 def test_no_modules_import_each_other():
     order = graphlib.TopologicalSorter({module: imported_by(module) for module in MODULES}).static_order()
     assert set(order) == MODULES.keys()
+
+
+def test_every_public_name_is_listed_before_it_is_imported_and_then_is_its_modules_own():
+    script = """
+import sys, gradsan
+assert "gradsan.guarding" not in sys.modules and set(gradsan.__all__) <= set(dir(gradsan))
+from gradsan import *
+assert guard is sys.modules["gradsan.guarding"].guard and callable(summary) and not hasattr(gradsan, "gaurd")
+"""
+    run_python(script)

@@ -17,14 +17,39 @@ Lightning and transformers take the `GuardCallback` of `gradsan.integrations.lig
 `gradsan.integrations.transformers`. `import gradsan` loads neither library.
 """
 
-from gradsan.diagnose.incident import Incident
-from gradsan.diagnose.origin import Origin, find_origin, find_samples, rng_state
-from gradsan.diagnose.summary import Summary, summary
-from gradsan.guarding import Guard, NonFiniteError, guard, name_ranks
+import importlib
+from typing import TYPE_CHECKING
+
 from gradsan.ops import clip_grad_norm_, grads, sanitize, scan
-from gradsan.protection import Protection, protect
 from gradsan.stats import Stats
 from gradsan.version import __version__
+
+# These take three quarters of the time to import, and no program needs them all.
+_IMPORTED_AT_FIRST_USE = {
+    "diagnose.incident": ("Incident",),
+    "diagnose.origin": ("Origin", "find_origin", "find_samples", "rng_state"),
+    "diagnose.summary": ("Summary", "summary"),
+    "guarding": ("Guard", "NonFiniteError", "guard", "name_ranks"),
+    "protection": ("Protection", "protect"),
+}
+
+if TYPE_CHECKING:
+    from gradsan.diagnose.incident import Incident
+    from gradsan.diagnose.origin import Origin, find_origin, find_samples, rng_state
+    from gradsan.diagnose.summary import Summary, summary
+    from gradsan.guarding import Guard, NonFiniteError, guard, name_ranks
+    from gradsan.protection import Protection, protect
+else:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _IMPORTED_AT_FIRST_USE.items():
+            if name in names:
+                return globals().setdefault(name, getattr(importlib.import_module(f"gradsan.{module}"), name))
+        raise AttributeError(f"module 'gradsan' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Guard",
