@@ -19,6 +19,7 @@ before = set(sys.modules)
 def forbidden(*args): raise AssertionError("CUDA was initialised")
 torch.cuda._lazy_init = torch.cuda.init = forbidden
 import gradsan
+from gradsan import *
 x = torch.ones(4); x.grad = torch.ones(4)
 assert gradsan.sanitize(x).norm == gradsan.scan(x).norm == gradsan.clip_grad_norm_(x, 1.0) == 2
 assert not torch.cuda.is_initialized()

@@ -14,7 +14,19 @@ SOURCES = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parent
 
 
 class Tuning(NamedTuple):
-    """The shape of a block's work; see kernels/tile.cuh. docs/performance.md has the measurements."""
+    """The shape of a block's work; see kernels/tile.cuh.
+
+    benchmarks/speed/tune_cuda.py gave these shares of the read limit for the scan of 0.1.0, on an H200:
+
+        threads  packs  rounds  resident   1e7 float32  1e8 float32  1e8 bfloat16  1e9 float32
+            256      8       4         3           67%          92%           85%          97%
+            256      8       1         3           64%          88%           82%          92%
+            256      8      16         3           55%          93%           86%          98%
+            256      4       8         3           67%          88%           83%          96%
+            256      8       4         4           66%          86%           85%          90%
+            128      8       8         7           65%          90%           85%          97%
+            512      8       2         2           64%          86%           84%          91%
+    """
 
     threads: int = 256
     packs: int = 8  # 16-byte loads that a thread has in flight
