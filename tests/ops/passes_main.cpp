@@ -7,9 +7,12 @@
 
 #include "cpu/float_mode.h"
 #include "cpu/levels.h"
+#include "cpu/memory.h"
 #include "cpu/passes.h"
 
 using namespace gradsan;
+
+const i64 cpu::stream_look_ahead_bytes = cpu::kLookAheadBytes;
 
 const cpu::Level& cpu::current_level() {
   static const Level level{"", GRADSAN_LEVEL};

@@ -31,6 +31,7 @@ MOST_BLOCKS, MOST_BYTES = 1000, 2**20
 def memory():
     """Python's live allocations, and resident bytes, which cover torch and the native module too."""
     gc.collect()
+    sys._clear_type_cache()  # it keeps up to 4,096 strings alive, of which a varying number are garbage
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return sys.getallocatedblocks(), pages * os.sysconf("SC_PAGE_SIZE")
 
