@@ -11,11 +11,14 @@ from gradsan.cli import main
 
 LOOKS_AROUND = """
 import atexit, json, signal, sys
-def report():
+def look():
     main = sys.modules["__main__"]
     handlers = [repr(signal.getsignal(number)) for number in (signal.SIGINT, signal.SIGTERM)]
-    facts = [sys.argv, sys.path[0], __name__, __file__, __package__, __spec__ and __spec__.name, handlers]
-    print(json.dumps([*facts, sorted(vars(main)), vars(main) is globals(), sys.stdout.errors]))
+    facts = [sys.argv, sys.path[0], __name__, __package__, __spec__ and __spec__.name, handlers]
+    return [*facts, vars(main) is globals(), sys.stdout.errors]
+at_start = [*look(), __file__, sorted(globals())]  # Python 3.13 deletes __file__ before the exit handlers
+def report():
+    print(json.dumps([at_start, look()]))
 atexit.register(report)
 sys.exit(7)
 """

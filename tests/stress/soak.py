@@ -70,6 +70,11 @@ def main():
     options = parser.parse_args()
     logging.getLogger("gradsan").addHandler(logging.NullHandler())
 
+    # pathlib interns the name of each incident file. Python's table of such strings grows once, by megabytes,
+    # when enough have come and gone, and that is to happen before the first measurement.
+    for number in range(500_000):
+        sys.intern(f"passing {number}")
+
     with tempfile.TemporaryDirectory() as folder:
         run, marks = Run(folder, options.wait, options.rollback), []
         for tenth in range(1, 11):

@@ -276,9 +276,11 @@ class StepRunner:
 
     def __del__(self) -> None:
         # The wait also keeps a queued kernel from writing its report to memory that has been freed.
-        with contextlib.suppress(Exception):
+        try:
             if self.device is not None and not self.device.is_capturing():
                 self.close()
+        except Exception:  # at shutdown any module may be gone, contextlib too
+            pass
 
     def loaded(self, owner: nn.Module | Optimizer) -> None:
         """What a module, or an optimizer, has just loaded is the state to return to from now on."""

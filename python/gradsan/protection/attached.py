@@ -215,8 +215,10 @@ class AttachedGuard:
         self.runner, self.has_stepped = None, False
 
     def __del__(self) -> None:
-        with contextlib.suppress(Exception):  # the interpreter may be shutting down
+        try:  # noqa: SIM105, at shutdown any module may be gone, contextlib too
             self.retire()
+        except Exception:
+            pass
 
     def __reduce__(self) -> tuple[Any, ...]:
         # An optimizer that pickles all its attributes must still load without gradsan.
