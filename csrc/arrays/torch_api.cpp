@@ -227,7 +227,8 @@ void append_shape(PyObject* object, std::vector<i64>& numbers) {
   } else {
     const py::tuple shape = py::handle(object).attr("shape");
     numbers.push_back(shape.size());
-    for (const py::handle size : shape) numbers.push_back(size.cast<i64>());
+    // An int is its own hash, and the size of a ragged axis is no int.
+    for (const py::handle size : shape) numbers.push_back(py::hash(size));
   }
 }
 

@@ -1,4 +1,4 @@
-"""The copy that saves buffers and gradients is torch's `copy_`, whichever way it takes."""
+"""What saves buffers and gradients: a copy that is torch's `copy_` on any path, and a look at shapes."""
 
 import pytest
 import torch
@@ -55,6 +55,19 @@ def test_only_like_runs_of_bytes_take_the_short_way(pair):
     assert _native.cpu_copy([first, target], [torch.ones(1), source]) == is_short == first.item()
     copy_each([target.zero_()], [source])
     assert torch.equal(target, source.to(target.dtype).expand_as(target)) and not target.requires_grad
+
+
+def test_shapes_are_told_apart_for_every_kind_of_tensor():
+    jagged = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
+    lists = [
+        [torch.ones(2, 3)],
+        [torch.ones(3, 2)],
+        [torch.ones(2), torch.ones(3)],
+        [torch.ones(())],
+        [jagged],
+    ]
+    assert len(set(map(_native.shapes_of, lists))) == len(lists)
+    assert _native.shapes_of([torch.ones(2, 3).to_sparse()]) == _native.shapes_of([torch.ones(2, 3).int()])
 
 
 def test_freed_storage_is_not_touched():
