@@ -45,6 +45,8 @@ GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 
 def pytest_collection_modifyitems(items):
+    # At the end, where their name puts them, one worker would run these while the others stood idle.
+    items.sort(key=lambda item: item.path.name != "test_long_runs.py")
     needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if needing_gpu and not torch.cuda.is_available():
         for item in needing_gpu:
