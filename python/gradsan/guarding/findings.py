@@ -125,6 +125,13 @@ class Findings:
     def all_gradients(self) -> Stats:
         return self.gradients if self.whole_gradients is None else self.whole_gradients
 
+    def gradient_scale(self, scaled_norm: float) -> float:
+        """The factor that GradScaler had left in the gradients, whose norm was this. It never waits."""
+        scale, norm = self.scaling.grad_scale, self.verdict.norm
+        if isinstance(scale, Tensor):  # it may lie on a GPU, but the verdict's norm has it taken out
+            scale = norm and scaled_norm / norm
+        return scale or 1.0
+
     def bad_names(self) -> list[str]:
         """Of the non-finite gradients, and of the loss terms that the step was skipped for."""
         if self.dropped and self.verdict.skipped and self.all_gradients.finite:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from gradsan.diagnose.incident import Incident, TensorFigures, optimizer_settings
@@ -150,9 +149,6 @@ class Reporter:
 def _unscaled_gradients(findings: Findings) -> list[TensorFigures]:
     """Takes GradScaler's scale out, as it is out of the verdict's norm."""
     gradients = TensorFigures.of_each(findings.all_gradients)
-    scale, norm = findings.scaling.grad_scale, findings.verdict.norm
-    if isinstance(scale, Tensor):  # it may lie on a GPU, but the verdict's norm has it taken out
-        scale = norm and findings.all_gradients.norm / norm
-    if not scale or scale == 1:
+    if (scale := findings.gradient_scale(findings.all_gradients.norm)) == 1:
         return gradients
     return [replace(each, norm=each.norm / scale, max_abs=each.max_abs / scale) for each in gradients]

@@ -7,8 +7,6 @@ from collections import deque
 from operator import attrgetter
 from typing import Any
 
-from torch import Tensor
-
 from gradsan import _native
 from gradsan.diagnose.history import Sample, TensorNorms
 from gradsan.guarding.findings import Findings
@@ -76,7 +74,7 @@ def _weight_sample(findings: Findings) -> Sample | None:
 
 
 def _gradient_sample(findings: Findings) -> Sample | None:
-    verdict, scale = findings.verdict, findings.scaling.grad_scale
+    verdict = findings.verdict
     names: Any = findings.gradients._names
     if isinstance(ledger := findings.gradients._source, bytes):
         norms = array("d", _native.figure_rows(ledger))[_NORM :: len(COLUMNS)]
@@ -85,9 +83,7 @@ def _gradient_sample(findings: Findings) -> Sample | None:
         norms, spoiled = array("d", findings.copied_gradients.rows[:, _NORM].tolist()), []
     else:
         return None  # they lie on a GPU
-    if isinstance(scale, Tensor):  # it may too, but the verdict's norm has it taken out
-        scale = verdict.norm and math.hypot(*norms) / verdict.norm
-    if scale:
+    if (scale := findings.gradient_scale(math.hypot(*norms))) != 1:
         norms = array("d", [norm / scale for norm in norms])
     for position in spoiled:
         norms[position] = math.nan
